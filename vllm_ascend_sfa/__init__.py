@@ -1,0 +1,1 @@
+"""vLLM platform plugin for sparse-attention models on Ascend NPUs."""
