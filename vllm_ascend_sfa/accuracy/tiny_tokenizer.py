@@ -1,0 +1,52 @@
+"""A byte-level tokenizer that is built offline and can encode any text."""
+
+import itertools
+import json
+from pathlib import Path
+
+VOCAB_SIZE = 512
+BOS_TOKEN_ID = 0
+EOS_TOKEN_ID = 1
+
+# vLLM ignores the chat template of a DeepSeek-V3.2 checkpoint and writes these markers itself.
+_BAR = "\N{FULLWIDTH VERTICAL LINE}"
+_BOS = f"<{_BAR}begin▁of▁sentence{_BAR}>"
+_EOS = f"<{_BAR}end▁of▁sentence{_BAR}>"
+_USER = f"<{_BAR}User{_BAR}>"
+_ASSISTANT = f"<{_BAR}Assistant{_BAR}>"
+SPECIAL_TOKENS = (_BOS, _EOS, _USER, _ASSISTANT, "<think>", "</think>")
+
+_CHAT_TEMPLATE = (
+    "{{ bos_token }}"
+    "{% for message in messages %}"
+    "{% if message.role == 'user' %}" + _USER + "{{ message.content }}"
+    "{% elif message.role == 'assistant' %}" + _ASSISTANT + "{{ message.content }}{{ eos_token }}"
+    "{% else %}{{ message.content }}{% endif %}"
+    "{% endfor %}"
+    "{% if add_generation_prompt %}" + _ASSISTANT + "{% endif %}"
+)
+
+
+def write_tokenizer(directory: Path) -> None:
+    """Save a tokenizer that gives text to every one of the model's `VOCAB_SIZE` ids."""
+    from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
+    singles = [*SPECIAL_TOKENS, *sorted(pre_tokenizers.ByteLevel.alphabet())]
+    merges = list(itertools.product("etaoinshrdlcumwf", repeat=2))[: VOCAB_SIZE - len(singles)]
+    tokens = singles + [first + second for first, second in merges]
+
+    tokenizer = Tokenizer(models.BPE({token: i for i, token in enumerate(tokens)}, merges))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    tokenizer.add_special_tokens(list(SPECIAL_TOKENS))
+    tokenizer.save(str(directory / "tokenizer.json"))
+
+    config = {
+        "tokenizer_class": "PreTrainedTokenizerFast",
+        "bos_token": _BOS,
+        "eos_token": _EOS,
+        "pad_token": _EOS,
+        "clean_up_tokenization_spaces": False,
+        "chat_template": _CHAT_TEMPLATE,
+    }
+    (directory / "tokenizer_config.json").write_text(json.dumps(config, indent=2) + "\n")
