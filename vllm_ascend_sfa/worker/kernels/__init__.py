@@ -1,0 +1,102 @@
+"""Torch replacements for the Triton kernels of vLLM's model runner.
+
+The platform calls `register_runner_kernels()`. The runner has nothing to do: vLLM's classes
+keep their identity, and `BlockTables`, `Sampler` and the rest are constructed as usual.
+
+Every replacement is batched torch that never reads a device tensor on the host, and the number
+of its operations does not depend on the number of requests.
+
+A replacement stands in for the Python function that launches a kernel. It stands in for a method
+where only the object has what torch needs: tensors where the kernel gets addresses, or host-side
+state that bounds the work.
+
+These features launch kernels that have no replacement, so the platform must refuse them:
+
+- `VllmConfig.watermark_config`
+- `ParallelConfig.enable_batch_sharded_sampling`
+- `ModelConfig.enable_trace_replay`
+- `ModelConfig.enable_prompt_embeds`
+- `VllmConfig.lora_config`
+- `VllmConfig.speculative_config`, for the speculators and the rejection sampler
+- models with Mamba layers or multi-dimensional RoPE
+
+`KVBlockZeroer` also launches a kernel, unless every cache is bound as a tuple, which it skips.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from vllm.triton_utils.dispatcher import register_kernels
+
+from . import (
+    bad_words,
+    block_tables,
+    grammar,
+    inputs,
+    logit_bias,
+    logits_reports,
+    logprobs,
+    penalties,
+    request_state,
+    sampling,
+    staged_writes,
+    thinking_budget,
+    truncation,
+)
+
+RUNNER_PACKAGE = "vllm.v1.worker.gpu"
+
+FUNCTIONS: dict[str, Callable[..., Any]] = {
+    "cp_utils.prepare_dcp_local_seq_lens": inputs.prepare_dcp_local_seq_lens,
+    "input_batch.prepare_prefill_inputs": inputs.prepare_prefill_inputs,
+    "input_batch.prepare_pos_seq_lens": inputs.prepare_pos_seq_lens,
+    "input_batch.combine_sampled_and_draft_tokens": inputs.combine_sampled_and_draft_tokens,
+    "input_batch.expand_idx_mapping": inputs.expand_idx_mapping,
+    "input_batch.get_num_sampled_and_rejected": request_state.get_num_sampled_and_rejected,
+    "input_batch.post_update": request_state.post_update,
+    "input_batch.post_update_num_computed_tokens": request_state.post_update_num_computed_tokens,
+    "metrics.logits.get_num_nans": logits_reports.get_num_nans,
+    "sample.gumbel.apply_temperature": sampling.apply_temperature,
+    "sample.gumbel.gumbel_sample": sampling.gumbel_sample,
+    "sample.logprob.compute_token_logprobs": logprobs.compute_token_logprobs,
+    "sample.logprob.compute_topk_scores": logprobs.compute_topk_scores,
+    "sample.min_p.apply_min_p": truncation.apply_min_p,
+    "sample.output._compact_sampling_mask_triton": logits_reports.compact_sampling_mask,
+    "sample.penalties.bincount": penalties.bincount,
+    "sample.prompt_logprob.get_prompt_logprobs_token_ids": logprobs.get_prompt_logprobs_token_ids,
+    "structured_outputs._apply_grammar_bitmask_kernel": grammar.apply_grammar_bitmask,
+}
+
+METHODS: dict[str, Callable[..., Any]] = {
+    "block_table.BlockTables.compute_slot_mappings": block_tables.compute_slot_mappings,
+    "block_table.BlockTables.gather_block_tables": block_tables.gather_block_tables,
+    "buffer_utils.FusedStagedWriter.apply": staged_writes.apply_fused_writes,
+    "buffer_utils.StagedWriteTensor.apply_write": staged_writes.apply_write,
+    "sample.bad_words.BadWordsState.apply": bad_words.apply_bad_words,
+    "sample.logit_bias.LogitBiasState.apply": logit_bias.apply_logit_bias,
+    "sample.penalties.PenaltiesState.apply": penalties.apply_penalties,
+    "sample.sampler.Sampler._sample_random": sampling.sample_tokens,
+    "sample.states.SamplingStates.apply_top_k_top_p": truncation.apply_top_k_top_p,
+    "sample.thinking_budget.ThinkingBudgetState.apply": thinking_budget.apply_thinking_budget,
+    "sample.thinking_budget.ThinkingBudgetState.apply_staged_writes": (
+        thinking_budget.admit_requests
+    ),
+}
+
+
+@functools.cache
+def register_runner_kernels() -> None:
+    """Install the replacements, whether or not Triton is present. Later calls do nothing."""
+    overrides = FUNCTIONS | {name: _unwrapped(method) for name, method in METHODS.items()}
+    register_kernels({f"{RUNNER_PACKAGE}.{name}": impl for name, impl in overrides.items()})
+
+
+def _unwrapped(method: Callable[..., Any]) -> Callable[..., Any]:
+    """Have the registry install `method` itself, so that it receives `self`.
+
+    The registry wraps an implementation in an object that does not bind, unless the
+    implementation has the four attributes by which it recognises a Triton kernel.
+    """
+    vars(method).update(dict.fromkeys(("__getitem__", "run", "warmup", "arg_names")))
+    return method

@@ -1,0 +1,32 @@
+"""Optional reports on the logits: NaN counts and the set of tokens that could be sampled."""
+
+import torch
+from torch import Tensor
+from vllm.v1.worker.gpu.sample.output import MAX_COMPACT_SUPPORT
+
+from .indexing import arange_like, pack_bits
+
+
+def get_num_nans(logits: Tensor) -> Tensor:
+    return logits.isnan().sum(dim=1, dtype=torch.int32)
+
+
+def compact_sampling_mask(
+    logits: Tensor,
+    cu_num_logits: Tensor,
+    num_sampled_tokens: Tensor,
+    max_num_kept: int,
+    rows_per_request: int,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """For each output row: the first ids with a finite logit, all of them as bits, their count."""
+    slots = arange_like(rows_per_request, cu_num_logits)
+    rows = cu_num_logits[: len(num_sampled_tokens)].unsqueeze(1) + slots
+    is_sampled = slots < num_sampled_tokens.unsqueeze(1)
+    is_kept = logits.isfinite()[rows.clamp_(max=len(logits) - 1).view(-1)]
+    is_kept &= is_sampled.view(-1, 1)
+
+    running_count = is_kept.cumsum(dim=1, dtype=torch.int32)
+    width = min(max_num_kept, logits.shape[1], MAX_COMPACT_SUPPORT)
+    ordinals = arange_like(width, running_count).repeat(len(is_kept), 1)
+    token_ids = torch.searchsorted(running_count, ordinals, right=True, out_int32=True)
+    return token_ids, pack_bits(is_kept), running_count[:, -1].clone()
