@@ -29,9 +29,9 @@ def gumbel_noise(seeds: Tensor, positions: Tensor, vocab_size: int, use_fp64: bo
 def _hash(seeds: Tensor, positions: Tensor, vocab_size: int, domain: int = 0) -> Tensor:
     # Reading int64 as pairs of int32 gives the seed's low and high words, then the position's.
     words = _scramble(torch.stack((seeds, positions.long()), dim=1).view(torch.int32))
-    state = words[:, 0] ^ _as_int32(domain)
-    state = _advance(_rotate_left(state, 13)) ^ words[:, 1]
-    state = _advance(_rotate_left(state, 13)) ^ words[:, 2]
+    state = _advance(_rotate_left(words[:, 0] ^ _as_int32(domain), 13))
+    state = _advance(_rotate_left(words[:, 1] ^ state, 13))
+    state = _advance(_rotate_left(words[:, 2] ^ state, 13))
 
     # Rotation distributes over XOR, so it is done before rows and tokens are crossed.
     tokens = _scramble(torch.arange(vocab_size, dtype=torch.int32, device=seeds.device))

@@ -45,7 +45,8 @@ def post_update(
     max_len = all_token_ids.shape[1]
     fits = is_sampled & (columns < max_len)
     store_where(all_token_ids, (rows, columns.clamp_(max=max_len - 1)), sampled_tokens, fits)
-    store_where(last_sampled_tokens.view(-1), (rows,), sampled_tokens, offsets == count - 1)
+    is_last = offsets == count - 1
+    store_where(last_sampled_tokens.view(-1), (rows.expand_as(is_last),), sampled_tokens, is_last)
     total_len.index_put_((rows,), count.to(total_len.dtype), accumulate=True)
 
     if output_bin_counts is not None:
