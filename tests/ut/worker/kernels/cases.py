@@ -1,0 +1,482 @@
+"""One case for each replacement, run alike on vLLM's kernels and on ours.
+
+A case gets a scenario and `call`, which calls whatever is installed under the case's name. It
+returns everything that the call may have changed, except what vLLM leaves undefined.
+"""
+
+import pkgutil
+
+import numpy as np
+import torch
+from vllm.sampling_params import SamplingParams, StructuredOutputsParams
+from vllm.v1.worker.gpu.block_table import BlockTables, make_slot_mappings
+from vllm.v1.worker.gpu.buffer_utils import StagedWriteTensor
+
+from tests.ut.worker.kernels.scenario import (
+    COMMON_TOKENS,
+    CPU,
+    MAX_MODEL_LEN,
+    VOCAB_SIZE,
+    Scenario,
+    int32,
+)
+
+RUNNER_PACKAGE = "vllm.v1.worker.gpu"
+WHOLE_SAMPLER = "sample.sampler.Sampler.__call__"
+CASES = {}
+NUM_SEEDS = {}
+
+
+def case(name, num_seeds=4):
+    def register(function):
+        CASES[name], NUM_SEEDS[name] = function, num_seeds
+        return function
+
+    return register
+
+
+def installed(name):
+    return pkgutil.resolve_name(f"{RUNNER_PACKAGE}.{name}")
+
+
+def run_case(name):
+    return [CASES[name](Scenario(seed), installed(name)) for seed in range(NUM_SEEDS[name])]
+
+
+# Staged writes and block tables
+
+
+@case("buffer_utils.StagedWriteTensor.apply_write", 2)
+def staged_write(s, call):
+    table = StagedWriteTensor((s.max_reqs, 1100), (torch.int32, torch.float32)[s.seed % 2], CPU)
+    vector = StagedWriteTensor(s.max_reqs, torch.int64, CPU)
+    call(table)
+    for longest in (1090, 5):
+        for place, row in enumerate(s.idx_mapping_np.tolist()):
+            values = s.rng.integers(1, 99, longest if place == 0 else place % 4)
+            table.stage_write(row, place % 7, values if place % 2 else values.tolist())
+            vector.stage_write_elem(row, 2**40 + place + longest)
+        call(table)
+        call(vector)
+    return table.gpu, vector.gpu, table._staged_write_len
+
+
+def staged_block_tables(s, **settings):
+    block_sizes = [4, 8, 4]
+    widths = [MAX_MODEL_LEN // size for size in block_sizes]
+    tables = BlockTables(block_sizes, s.max_reqs, s.max_tokens, widths, CPU, **settings)
+    for row, length in zip(s.idx_mapping_np, s.computed + s.query_len, strict=True):
+        ids = [s.rng.integers(1, 999, length // size + 1).tolist() for size in block_sizes]
+        tables.append_block_ids(row, tuple(group[:1] for group in ids), overwrite=True)
+        tables.append_block_ids(row, tuple(group[1:] for group in ids), overwrite=False)
+    return tables
+
+
+@case("buffer_utils.FusedStagedWriter.apply", 1)
+def fused_write(s, call):
+    tables = staged_block_tables(s)
+    groups = tables.block_tables
+    call(tables.fused_writer, groups, tables.block_table_ptrs, tables.block_table_strides)
+    return [(group.gpu, group._staged_write_len) for group in groups]
+
+
+@case("block_table.BlockTables.gather_block_tables", 2)
+def gather_block_tables(s, call):
+    tables = staged_block_tables(s, sliding_window_reach=[0, 0, 3])
+    tables.apply_staged_writes()
+
+    def defined_part(gathered, reqs):
+        parts = [table.clone() for table in gathered]
+        for part, num_blocks in zip(parts, tables.num_blocks.gpu, strict=True):
+            is_stale = torch.arange(part.shape[1]) >= num_blocks[reqs, None]
+            part[: len(reqs)][is_stale] = -1
+        return parts
+
+    everyone, few = s.idx_mapping, s.idx_mapping[2:5]
+    computed = s.states.num_computed_tokens.gpu
+    seen = [defined_part(call(tables, everyone, s.max_reqs, None, None, computed), everyone)]
+    seen.append(defined_part(call(tables, few, 4), few))
+
+    # Prefill context parallelism lists a request once for each of its chunks.
+    chunks = few.repeat(2).int()
+    out = tuple(torch.full((9, t.shape[1]), 7).int() for t in tables.input_block_tables)
+    addresses = torch.tensor([table.data_ptr() for table in out], dtype=torch.uint64)
+    seen.append(defined_part(call(tables, chunks, 8, out=out, out_ptrs=addresses), chunks))
+    return seen, defined_part(out, chunks), defined_part(tables.input_block_tables, few)
+
+
+@case("block_table.BlockTables.compute_slot_mappings")
+def compute_slot_mappings(s, call):
+    size, rank, interleave = [(1, 0, 1), (2, 1, 1), (4, 2, 2), (2, 0, 4)][s.seed]
+    tables = staged_block_tables(
+        s,
+        cp_size=size,
+        cp_rank=rank,
+        cp_interleave=interleave,
+        dcp_sharded=[True, s.seed != 1, True],
+        slot_mapping_enabled=[True, True, s.seed != 2],
+    )
+    tables.apply_staged_writes()
+    positions = torch.cat((s.positions(), torch.full((3,), 10_000)))
+    reqs = s.idx_mapping.clone()
+    reqs[s.seed] = -1
+    out = make_slot_mappings(3, s.max_tokens, CPU) if s.seed % 2 else None
+    slots = call(tables, reqs, s.query_start_loc, positions, len(positions), out=out)
+    return slots, out, tables.slot_mappings
+
+
+# Inputs and request state
+
+
+@case("input_batch.prepare_prefill_inputs")
+def prepare_prefill_inputs(s, call):
+    input_ids, states = s.integers(100, 200, s.max_tokens), s.states
+    call(
+        input_ids,
+        states.next_prefill_tokens,
+        s.idx_mapping,
+        s.query_start_loc,
+        states.all_token_ids.gpu,
+        states.prefill_len.gpu,
+        states.num_computed_tokens.gpu,
+    )
+    return input_ids, states.next_prefill_tokens
+
+
+@case("input_batch.prepare_pos_seq_lens")
+def prepare_pos_seq_lens(s, call):
+    positions, seq_lens = s.integers(0, 99, s.max_tokens).long(), s.integers(1, 99, s.max_reqs)
+    call(s.idx_mapping, s.query_start_loc, s.states.num_computed_tokens.gpu, positions, seq_lens)
+    return positions, seq_lens
+
+
+@case("cp_utils.prepare_dcp_local_seq_lens")
+def prepare_dcp_local_seq_lens(s, call):
+    layout = [(2, 0, 1), (2, 1, 4), (4, 3, 2), (3, 1, 8)][s.seed]
+    out, seq_lens = s.integers(1, 99, s.max_reqs), s.integers(0, 99, s.max_reqs)
+    padded = s.num_reqs + 1 if s.seed % 2 else None
+    return call(out, seq_lens, s.num_reqs, *layout, num_reqs_padded=padded), out
+
+
+@case("input_batch.combine_sampled_and_draft_tokens", 6)
+def combine_sampled_and_draft_tokens(s, call):
+    input_ids, states = s.integers(100, 200, s.max_tokens), s.states
+    num_new = 0 if s.seed == 5 else 1
+    cu_num_logits = s.cu_num_logits - (1 - num_new) * torch.arange(s.num_reqs + 1).int()
+    if s.seed == 3:  # The drafts directly follow the prompt's last token.
+        states.prefill_len.gpu[s.idx_mapping[0]] = s.seq_lens[0] - s.num_steps
+    logits_indices = call(
+        input_ids,
+        s.idx_mapping,
+        states.last_sampled_tokens,
+        s.query_start_loc,
+        s.seq_lens,
+        states.prefill_len.gpu,
+        states.draft_tokens,
+        cu_num_logits,
+        int(cu_num_logits[-1]),
+        num_new,
+    )
+    return logits_indices, input_ids
+
+
+@case("input_batch.expand_idx_mapping")
+def expand_idx_mapping(s, call):
+    return call(s.idx_mapping, s.num_rows, s.cu_num_logits, s.num_steps + 1)
+
+
+@case("input_batch.get_num_sampled_and_rejected")
+def get_num_sampled_and_rejected(s, call):
+    num_sampled = int32(s.rng.integers(1, s.num_logits + 1))
+    prefill_len = s.states.prefill_len.gpu
+    return call(num_sampled, s.seq_lens, s.cu_num_logits, s.idx_mapping, prefill_len), num_sampled
+
+
+@case("input_batch.post_update")
+def post_update(s, call):
+    states, on_last_stage = s.states, s.seed < 2
+    reqs = s.idx_mapping.clone()
+    # Skipped requests must not disturb the first or the last state row.
+    for place, row in ((1, 0), (2, s.max_reqs - 1)):
+        reqs[reqs == row] = int(reqs[place])
+        reqs[place] = row
+    reqs[4::3] = -1
+    num_sampled = s.integers(0, s.num_steps + 2, s.num_reqs)
+    num_sampled[1:3] = s.num_steps + 1
+    sampled = s.text(s.num_reqs, s.num_steps + 1).long()
+    sampled[torch.arange(s.num_steps + 1) >= num_sampled[:, None]] = -1
+    counts = s.integers(0, 3, s.max_reqs, VOCAB_SIZE) if on_last_stage else None
+    drafts = None if on_last_stage or not s.num_steps else s.text(s.num_reqs, s.num_steps).long()
+    changed = [states.num_computed_tokens.gpu, states.last_sampled_tokens, counts]
+    history = [states.all_token_ids.gpu, states.total_len.gpu]
+    call(
+        reqs,
+        *changed,
+        sampled,
+        num_sampled,
+        s.integers(0, 3, s.num_reqs),
+        s.query_start_loc if on_last_stage else None,
+        *history,
+        drafts,
+        states.draft_tokens,
+    )
+    return changed, history, states.draft_tokens
+
+
+@case("input_batch.post_update_num_computed_tokens", 2)
+def post_update_num_computed_tokens(s, call):
+    call(s.idx_mapping, s.states.num_computed_tokens.gpu, s.query_start_loc)
+    return s.states.num_computed_tokens.gpu
+
+
+# Logits processors
+
+
+@case("structured_outputs._apply_grammar_bitmask_kernel")
+def apply_grammar_bitmask(s, call):
+    logits = s.logits().to((torch.float32, torch.float16)[s.seed // 2])
+    stride = s.num_steps + 1
+    places = s.rng.permutation(s.num_reqs)[: s.num_reqs * 3 // 4]
+    keys = int32([place * stride + position for place in places for position in range(stride)])
+    bitmask = s.integers(-(2**31), 2**31, len(keys), 3)
+    launch = call[(len(keys), 1)]
+    launch(logits, VOCAB_SIZE, keys, s.cu_num_logits, bitmask, 3, VOCAB_SIZE, MASK_STRIDE=stride)
+    return logits
+
+
+@case("sample.penalties.bincount", 2)
+def bincount(s, call):
+    in_prompt = s.integers(-(2**31), 2**31, s.max_reqs, 3)
+    counts = s.integers(0, 9, s.max_reqs, VOCAB_SIZE)
+    tokens = s.states.all_token_ids.gpu
+    tokens[s.idx_mapping[0], :2] = int32([31, VOCAB_SIZE - 1])
+    lengths = s.states.prompt_len.gpu, s.states.prefill_len.gpu
+    call(s.idx_mapping, tokens, *lengths, in_prompt, counts, int(s.prefill_len.max()))
+    return in_prompt, counts
+
+
+@case("sample.penalties.PenaltiesState.apply")
+def apply_penalties(s, call):
+    options = [
+        {"repetition_penalty": 1.5, "frequency_penalty": 0.3, "presence_penalty": -0.7},
+        {"frequency_penalty": -1.1},
+        {"repetition_penalty": 0.6},
+        {},
+        {"presence_penalty": 2.0},
+    ]
+    sampler = s.sampler([options, options, options[1:2], options[3:]][s.seed])
+    return call(sampler.penalties_state, s.logits(), s.context())
+
+
+@case("sample.logit_bias.LogitBiasState.apply")
+def apply_logit_bias(s, call):
+    grammar = StructuredOutputsParams(regex="a")
+    early = {"max_tokens": 50, "min_tokens": 30, "stop_token_ids": [0, 5, VOCAB_SIZE - 1]}
+    options = [
+        {"allowed_token_ids": [5, 9, 0], "logit_bias": {9: 2.5, 11: 1.0}, **early},
+        {"logit_bias": dict(zip(s.distinct_tokens(4), [-100, 3, 0.5, 100], strict=True))},
+        {"min_tokens": 5, "stop_token_ids": s.distinct_tokens(2)},
+        {"allowed_token_ids": s.distinct_tokens(6)},
+        {"allowed_token_ids": [5], **early},
+        {},
+    ]
+    if s.seed >= 2:
+        options.append({"allowed_token_ids": [5], "structured_outputs": grammar, **early})
+        options.append({"allowed_token_ids": [5, 6], "structured_outputs": grammar, **early})
+    state = s.sampler(options).logits_processors[0]
+    ctx = s.context()
+    on_the_edge = state.min_lens.gpu[ctx.expanded_idx_mapping] - 1 - s.seed % 2
+    is_short = state.num_stop_token_ids.gpu[ctx.expanded_idx_mapping] == 2
+    ctx.pos[is_short] = on_the_edge[is_short].long()
+    return call(state, s.logits(), ctx)
+
+
+@case("sample.bad_words.BadWordsState.apply")
+def apply_bad_words(s, call):
+    pairs = [[first, 10 + first] for first in range(COMMON_TOKENS)]
+    triples = [[n // COMMON_TOKENS, n % COMMON_TOKENS, 20 + n] for n in range(COMMON_TOKENS**2)]
+    # The first request has one output token, so only its prompt completes this word's prefix.
+    s.states.total_len.gpu[s.idx_mapping[0]] = int(s.prompt_len[0]) + 1
+    tail = s.states.all_token_ids.gpu[s.idx_mapping[0], s.prompt_len[0] - 1 :][:2].tolist()
+    lists = [[[*tail, 40], [0], *pairs], pairs[:1], triples, None]
+    state = s.sampler([{"_bad_words_token_ids": words} for words in lists]).logits_processors[2]
+    return call(state, s.logits(), s.context())
+
+
+MARKERS = [
+    {"start": [0], "natural_end": [1], "forced_end": [1]},
+    {"start": [0, 1], "natural_end": [2, 2], "forced_end": [1, 1, 2, 2]},
+    {"start": [1, 0], "natural_end": [2, 0, 2], "forced_end": [0, 2, 0]},
+    {"start": [2], "natural_end": [0, 0], "forced_end": [9]},
+]
+BUDGETS = [{"thinking_token_budget": budget} for budget in (0, 1, 2, None, 1)]
+
+
+@case("sample.thinking_budget.ThinkingBudgetState.apply")
+def apply_thinking_budget(s, call):
+    total_len = s.states.total_len.gpu
+    total_len[s.idx_mapping] = int32(s.prefill_len)
+    state = s.sampler(BUDGETS, MARKERS[s.seed]).thinking_budget_state
+    steps = []
+    for _ in range(4):
+        steps.append(s.logits())
+        call(state, steps[-1], s.context())
+        total_len += s.integers(0, s.num_steps + 2, s.max_reqs)
+    return steps
+
+
+@case("sample.thinking_budget.ThinkingBudgetState.apply_staged_writes", 2)
+def admit_reasoning_requests(s, call):
+    """vLLM searches the prompt at the first step and we on admission, so one step follows."""
+    s.states.total_len.gpu[s.idx_mapping] = int32(s.prefill_len)
+    state = s.sampler([{}], MARKERS[3 - s.seed]).thinking_budget_state
+    state.cached_last_start.fill_(MAX_MODEL_LEN)
+    for row in s.idx_mapping_np.tolist():
+        state.add_request(row, SamplingParams(thinking_token_budget=0))
+    call(state)
+    logits = s.logits()
+    state.apply(logits, s.context())
+    return logits, state.cached_last_start, state.cached_last_end, state._reset_reqs
+
+
+# Sampling
+
+
+def per_request(s, values):
+    return torch.tensor(np.resize(values, s.max_reqs), dtype=torch.float32)
+
+
+@case("sample.gumbel.apply_temperature", 2)
+def apply_temperature(s, call):
+    logits = s.logits()
+    call(logits, s.context().expanded_idx_mapping, per_request(s, [0, 0.3, 1, 1.7]))
+    return logits
+
+
+@case("sample.min_p.apply_min_p", 2)
+def apply_min_p(s, call):
+    logits = s.logits()
+    logits[:, ::5] = -torch.inf
+    call(logits, s.context().expanded_idx_mapping, per_request(s, [0, 0.05, 0.5, 1]))
+    return logits
+
+
+TRUNCATIONS = [
+    [{"top_k": 5, "top_p": 0.7}, {"top_p": 0.9}, {"top_k": 1}, {}, {"top_p": 1e-6}],
+    [{"top_k": 20}, {"top_k": 3}, {"temperature": 0}],
+    [{"top_p": 0.5}, {}, {"top_p": 0.95}],
+    [{"top_k": 9, "top_p": 0.8}, {"top_k": 4}, {}],
+]
+
+
+@case("sample.states.SamplingStates.apply_top_k_top_p")
+def apply_top_k_top_p(s, call):
+    states = s.sampler(TRUNCATIONS[s.seed]).sampling_states
+    logits = s.logits()
+    logits[::2] = (logits[::2] * 2).round() / 2  # Ties, as 16-bit logits have.
+    logits[3, 2:] = -torch.inf  # A grammar can leave fewer tokens than top_k.
+    return call(states, logits, s.context().expanded_idx_mapping, s.idx_mapping_np)
+
+
+@case("sample.gumbel.gumbel_sample")
+def gumbel_sample(s, call):
+    vocab_size = 1100 if s.seed == 0 else VOCAB_SIZE
+    logits = s.logits(s.num_reqs, vocab_size) / 2
+    logits[:, ::3] = -torch.inf
+    reqs = s.idx_mapping.clone()
+    reqs[1] = -1
+    seeds = torch.tensor(s.rng.integers(-(2**63), 2**63, s.max_reqs))
+    positions = s.integers(0, 200_000, s.num_reqs).long()
+    cache = s.logits(s.max_reqs * 2, vocab_size + 1).view(s.max_reqs, 2, -1)
+    extras = [
+        {},
+        {"use_fp64": True},
+        {"logits_cache": cache, "logits_cache_col": torch.tensor(1), "bias": s.logits(s.num_reqs)},
+        {
+            "logits_cache": cache,
+            "logits_cache_col": s.integers(0, 2, s.num_reqs),
+            "logits_cache_source": s.logits(s.num_reqs),
+            "logits_cache_row_mapping": int32(s.rng.permutation(s.max_reqs) - 3).clamp(min=-1),
+        },
+    ][s.seed]
+    temperature = per_request(s, [0.2, 1, 0, 3])
+    drafting = s.seed >= 2
+    return call(logits, reqs, temperature, seeds, positions, s.seed != 1, drafting, **extras), cache
+
+
+@case("sample.sampler.Sampler._sample_random", 3)
+def sample_tokens(s, call):
+    options = [[{"temperature": 0}], TRUNCATIONS[1], [{}, {"temperature": 0}]][s.seed]
+    sampler, ctx = s.sampler(options, use_fp64_gumbel=s.seed == 2), s.context()
+    reqs = ctx.expanded_idx_mapping
+    cuts = sampler.sampling_states.get_top_k_top_p(reqs, s.idx_mapping_np, VOCAB_SIZE)
+    return call(sampler, s.logits().round(), reqs, s.idx_mapping_np, ctx.pos, *cuts, False)
+
+
+# Logprobs and reports
+
+
+@case("sample.logprob.compute_token_logprobs", 2)
+def compute_token_logprobs(s, call):
+    logits = (s.logits() + 200).to((torch.float32, torch.float16)[s.seed])
+    logits[:, ::4] = -torch.inf
+    return call(logits, s.integers(0, VOCAB_SIZE, s.num_rows, 5)), logits
+
+
+@case("sample.logprob.compute_topk_scores", 6)
+def compute_topk_scores(s, call):
+    num_logprobs, num_requested = [(0, 0), (3, 0), (0, 4), (2, 4), (6, 4), (VOCAB_SIZE, 0)][s.seed]
+    lists = [s.distinct_tokens(num_requested), None, s.distinct_tokens(num_requested // 2)]
+    state = s.sampler([{"logprob_token_ids": ids or None} for ids in lists]).logprob_token_ids_state
+    scores = call(
+        s.logits(),
+        num_logprobs,
+        s.text(s.num_rows).long(),
+        [None, s.cu_num_logits, s.cu_num_logits.tolist()][s.seed % 3],
+        state,
+        s.context().expanded_idx_mapping,
+        num_requested,
+        logits_mode=s.seed in (1, 4),
+    )
+    return tuple(scores)
+
+
+@case("sample.prompt_logprob.get_prompt_logprobs_token_ids", 2)
+def get_prompt_logprobs_token_ids(s, call):
+    computed, tokens = s.states.num_computed_tokens.gpu, s.states.all_token_ids.gpu
+    return call(s.num_tokens, s.query_start_loc, s.idx_mapping, computed, tokens)
+
+
+@case("metrics.logits.get_num_nans", 2)
+def get_num_nans(s, call):
+    logits = s.logits()
+    logits[logits > 4] = torch.nan
+    logits[logits < -4] = torch.inf
+    return call(logits)
+
+
+@case("sample.output._compact_sampling_mask_triton", 2)
+def compact_sampling_mask(s, call):
+    logits = s.logits()
+    logits[logits < 2] = -torch.inf
+    logits[0, :3] = torch.tensor([torch.inf, torch.nan, 0])
+    num_sampled = int32(s.rng.integers(0, s.num_logits + 1))
+    num_sampled[0] = 1
+    ids, bits, counts = call(logits, s.cu_num_logits, num_sampled, 12, s.num_steps + 1)
+    ids[torch.arange(12) >= counts[:, None]] = -1
+    bits[counts == 0] = 0
+    return ids, bits, counts
+
+
+@case(WHOLE_SAMPLER)
+def whole_sampler(s, call):
+    mode = ["raw_logprobs", "processed_logprobs", "raw_logits", "processed_logits"][s.seed]
+    options = [
+        {"temperature": 0.8, "top_k": 12, "top_p": 0.95, "logprobs": 1, "presence_penalty": 1.0},
+        {"temperature": 0, "logit_bias": {3: 4.0}, "_bad_words_token_ids": [[0], [1, 2]]},
+        {"min_p": 0.02, "repetition_penalty": 1.3, "logprob_token_ids": [4, 2]},
+        {"allowed_token_ids": [1, 7, 8, 9], "min_tokens": 16, "stop_token_ids": [7]},
+    ]
+    sampler = s.sampler(options, logprobs_mode=mode)
+    output = call(sampler, s.logits(s.num_reqs), s.one_token_batch())
+    return output.sampled_token_ids, tuple(output.logprobs_tensors), output.num_sampled

@@ -1,0 +1,73 @@
+"""Each replacement gives what vLLM's own kernel gives under Triton's interpreter."""
+
+import ast
+from pathlib import Path
+
+import pytest
+import torch
+import vllm.v1.worker.gpu
+
+from tests.ut.worker.kernels.cases import CASES, WHOLE_SAMPLER, installed, run_case
+from vllm_ascend_sfa.worker.kernels import FUNCTIONS, METHODS, register_runner_kernels
+
+# Paths in vLLM's runner package whose kernels we never reach, and why.
+UNREACHED = {
+    "spec_decode": "speculative decoding is refused",
+    "sample/watermark.py": "watermarking is refused",
+    "sample/batch_shard.py": "batch-sharded sampling is refused",
+    "sample/trace_replay.py": "trace replay is refused",
+    "sample/greedy_argmax.py": "vLLM itself uses torch off CUDA and XPU",
+    "model_states": "Mamba layers and prompt embeddings are refused",
+    "mm": "multimodal models are refused",
+}
+
+
+def assert_same(actual, expected):
+    """Integers, dtypes and infinities must agree exactly."""
+    if isinstance(expected, list | tuple):
+        for actual_item, expected_item in zip(actual, expected, strict=True):
+            assert_same(actual_item, expected_item)
+    elif isinstance(expected, torch.Tensor):
+        tolerance = 1e-5 if expected.is_floating_point() else 0
+        torch.testing.assert_close(actual, expected, rtol=tolerance, atol=tolerance)
+    else:
+        assert actual == expected
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_matches_vllm(name, interpreted):
+    expected = interpreted["vllm"][0][name]
+    assert_same(run_case(name), expected)
+    assert_same(interpreted["replaced"][0][name], expected)
+
+
+def test_every_replacement_has_a_case():
+    assert set(CASES) - {WHOLE_SAMPLER} == set(FUNCTIONS | METHODS)
+
+
+def test_cases_call_the_replacements_after_repeated_registration():
+    register_runner_kernels()
+    assert {name: installed(name).func for name in FUNCTIONS} == FUNCTIONS
+    assert {name: installed(name) for name in METHODS} == METHODS
+
+
+def test_nothing_is_launched_even_where_triton_works(interpreted):
+    assert interpreted["replaced"][1] == []
+
+
+def test_cases_launch_every_reachable_kernel(interpreted):
+    """Fails when a vLLM release adds a kernel to the runner."""
+    package = Path(vllm.v1.worker.gpu.__file__).parent
+    reachable = {"_topk_topp_kernel"}  # The one that lives outside the package.
+    for path in package.rglob("*.py"):
+        source = path.read_text()
+        if "triton.jit" not in source or any(path.is_relative_to(package / p) for p in UNREACHED):
+            continue
+        reachable |= {
+            node.name
+            for node in ast.parse(source).body
+            if isinstance(node, ast.FunctionDef)
+            and any("triton.jit" in ast.unparse(decorator) for decorator in node.decorator_list)
+            and f"{node.name}[" in source
+        }
+    assert set(interpreted["vllm"][1]) == reachable
