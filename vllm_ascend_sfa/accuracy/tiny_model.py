@@ -223,7 +223,8 @@ def _attention(prefix: str, config: dict[str, Any]) -> Iterator[_Tensor]:
     yield _linear(f"{prefix}.kv_a_proj_with_mqa", hidden, kv_rank + rope)
     yield _norm(f"{prefix}.kv_a_layernorm", kv_rank)
     yield _linear(f"{prefix}.kv_b_proj", kv_rank, heads * (nope + value))
-    yield _linear(f"{prefix}.o_proj", heads * value, hidden)
+    # A key swapped by rounding must not move the next layer's scores enough to swap many more.
+    yield _linear(f"{prefix}.o_proj", heads * value, hidden, gain=0.4)
 
 
 def _indexer(prefix: str, config: dict[str, Any]) -> Iterator[_Tensor]:
@@ -246,8 +247,9 @@ def _moe(prefix: str, config: dict[str, Any]) -> Iterator[_Tensor]:
     experts = config["n_routed_experts"]
     yield _linear(f"{prefix}.gate", hidden, experts)
     yield _Tensor(f"{prefix}.gate.e_score_correction_bias", (experts,), std=0.1)
+    # Small, so that an expert swapped by rounding does not drown the errors of attention.
     for expert in range(experts):
-        yield from _mlp(f"{prefix}.experts.{expert}", hidden, width, gain=0.4)
+        yield from _mlp(f"{prefix}.experts.{expert}", hidden, width, gain=0.15)
     yield from _mlp(f"{prefix}.shared_experts", hidden, width, gain=0.5)
 
 

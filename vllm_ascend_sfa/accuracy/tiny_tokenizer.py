@@ -32,7 +32,8 @@ def write_tokenizer(directory: Path) -> None:
     from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
     singles = [*SPECIAL_TOKENS, *sorted(pre_tokenizers.ByteLevel.alphabet())]
-    merges = list(itertools.product("etaoinshrdlcumwf", repeat=2))[: VOCAB_SIZE - len(singles)]
+    letters = "etaoinshrdlcumwf"
+    merges = list(itertools.product(letters, letters))[: VOCAB_SIZE - len(singles)]
     tokens = singles + [first + second for first, second in merges]
 
     tokenizer = Tokenizer(models.BPE({token: i for i, token in enumerate(tokens)}, merges))

@@ -1,0 +1,181 @@
+"""Judges an engine's recorded logprobs against transformers. docs/accuracy.md gives the method."""
+
+import math
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from statistics import median
+
+from torch import Tensor
+
+from vllm_ascend_sfa.accuracy.precision import FULL_PRECISION, Precision
+from vllm_ascend_sfa.accuracy.recording import Recording
+from vllm_ascend_sfa.accuracy.reference import Reference, Trace
+from vllm_ascend_sfa.accuracy.report import Measure, Report
+from vllm_ascend_sfa.accuracy.ties import Choice
+
+FP32_TOLERANCE = 1e-3
+
+# An engine rounds in other places than transformers, and in a few more. Twice the error allows for
+# four times as many independent roundings.
+ROUNDING_ALLOWANCE = 2.0
+# The worst stretch is an extreme value, and so varies more between correct runs than the median.
+STRETCH_ALLOWANCE = 3.0
+STRETCH_LENGTH = 16
+
+# Each try is a forward pass. A real flip is the near-tie at the mismatch itself, or has one of the
+# smallest margins.
+_TRIES_PER_MISMATCH = 6
+
+Errors = dict[int, float]
+
+
+def compare(
+    model_directory: str | Path,
+    recordings: Sequence[Recording],
+    precision: Precision = FULL_PRECISION,
+) -> Report:
+    """Compare what an engine of this `precision` recorded with transformers in fp32."""
+    if not recordings or not all(recording.logprobs for recording in recordings):
+        raise ValueError("there is nothing to compare: every request needs logprobs")
+    reference = Reference(model_directory)
+    if precision == FULL_PRECISION:
+        return _compare_exactly(reference, recordings)
+    return _compare_with_rounding(reference, Reference(model_directory, precision), recordings)
+
+
+def _compare_exactly(reference: Reference, recordings: Sequence[Recording]) -> Report:
+    errors, near_ties, flipped = [], 0, 0
+    for recording in recordings:
+        trace, flips = _follow_ties(reference, recording)
+        errors.append(_errors(recording.logprobs, trace.logprobs))
+        near_ties += len(trace.near_ties)
+        flipped += len(flips & trace.near_ties.keys())
+    largest, request, position = _worst(errors)
+    measure = Measure("largest error", largest, FP32_TOLERANCE, _place(request, position))
+    return Report((measure, *_sanity(recordings)), _count(errors), near_ties, flipped)
+
+
+def _follow_ties(reference: Reference, recording: Recording) -> tuple[Trace, set[Choice]]:
+    """Decide the reference's near-ties as the engine did, as far as that removes mismatches.
+
+    A flipped choice also moves every later token that attends to it. Leaving those out would
+    excuse the rest of the request, so the reference follows the engine and nothing is left out.
+    """
+    tokens = recording.tokens[:-1]
+    flips: set[Choice] = set()
+    trace = reference.run(tokens)
+    while True:
+        errors = _errors(recording.logprobs, trace.logprobs)
+        first = min((p for p, error in errors.items() if error > FP32_TOLERANCE), default=None)
+        if first is None:
+            return trace, flips
+        # An earlier position that was compared and agreed cannot hold the flip.
+        suspects = [
+            choice
+            for choice in trace.near_ties.keys() - flips
+            if choice.position == first
+            or (choice.position < first and choice.position not in errors)
+        ]
+        suspects.sort(key=lambda choice: (choice.position != first, trace.near_ties[choice]))
+        for suspect in suspects[:_TRIES_PER_MISMATCH]:
+            attempt = reference.run(tokens, flips | {suspect})
+            if _errors(recording.logprobs, attempt.logprobs)[first] < 0.9 * errors[first]:
+                trace = attempt
+                flips.add(suspect)
+                break
+        else:
+            return trace, flips
+
+
+def _compare_with_rounding(
+    reference: Reference, rounding: Reference, recordings: Sequence[Recording]
+) -> Report:
+    """Bound the engine's errors by those that transformers makes under the same rounding.
+
+    Rounding swaps keys at the top-k boundary of most long rows, and now and then an expert, so a
+    single position says little. Medians do not feel the occasional large swap.
+    """
+    errors, expected = [], []
+    for recording in recordings:
+        exact = reference.run(recording.tokens[:-1]).logprobs
+        rounded = rounding.run(recording.tokens[:-1]).logprobs
+        candidates = {
+            position: {token: float(rounded[position, token]) for token in row}
+            for position, row in recording.logprobs.items()
+        }
+        errors.append(_errors(recording.logprobs, exact))
+        expected.append(_errors(candidates, exact))
+
+    worst_stretch, request, position = _worst([_stretch_medians(each) for each in errors])
+    expected_stretch, _, _ = _worst([_stretch_medians(each) for each in expected])
+    measures = (
+        Measure(
+            "median error",
+            _median(errors),
+            max(ROUNDING_ALLOWANCE * _median(expected), FP32_TOLERANCE),
+        ),
+        Measure(
+            "worst stretch",
+            worst_stretch,
+            max(STRETCH_ALLOWANCE * expected_stretch, FP32_TOLERANCE),
+            _place(request, position),
+        ),
+    )
+    return Report((*measures, *_sanity(recordings)), _count(errors))
+
+
+def _errors(logprobs: Mapping[int, Mapping[int, float]], expected: Tensor) -> Errors:
+    """The largest difference among each position's candidates, with NaN counted as infinite."""
+    errors = {}
+    for position in sorted(logprobs):
+        row, wanted = logprobs[position], expected[position].tolist()
+        gaps = [abs(value - wanted[token]) for token, value in row.items()]
+        errors[position] = math.inf if any(map(math.isnan, gaps)) else max(gaps)
+    return errors
+
+
+def _stretch_medians(errors: Errors) -> Errors:
+    """The median of each stretch, by its first position.
+
+    Stretches are counted from the end, so that the answer has its own. The first takes the rest.
+    """
+    positions = list(errors)
+    later_starts = range(len(positions) - STRETCH_LENGTH, STRETCH_LENGTH - 1, -STRETCH_LENGTH)
+    starts = [0, *reversed(later_starts)]
+    return {
+        positions[start]: median(errors[position] for position in positions[start:end])
+        for start, end in zip(starts, [*starts[1:], len(positions)], strict=True)
+    }
+
+
+def _sanity(recordings: Sequence[Recording]) -> tuple[Measure, Measure]:
+    """Faults that a median would hide, or that teacher forcing cannot see."""
+    not_finite = not_greedy = 0
+    for recording in recordings:
+        for position, row in recording.logprobs.items():
+            not_finite += not all(map(math.isfinite, row.values()))
+            if recording.greedy and position + 1 >= recording.prompt_length:
+                chosen = row.get(recording.tokens[position + 1], -math.inf)
+                not_greedy += chosen < max(row.values())
+    return Measure("not finite", not_finite, 0), Measure("not greedy", not_greedy, 0)
+
+
+def _worst(errors: Sequence[Errors]) -> tuple[float, int, int]:
+    """The largest error, with its request and position."""
+    return max(
+        (error, request, position)
+        for request, each in enumerate(errors)
+        for position, error in each.items()
+    )
+
+
+def _median(errors: Sequence[Errors]) -> float:
+    return median(error for each in errors for error in each.values())
+
+
+def _count(errors: Sequence[Errors]) -> int:
+    return sum(len(each) for each in errors)
+
+
+def _place(request: int, position: int) -> str:
+    return f"request {request}, position {position}"
