@@ -1,7 +1,8 @@
 """Torch replacements for the Triton kernels of vLLM's model runner.
 
-The platform calls `register_runner_kernels()`. The runner has nothing to do: vLLM's classes
-keep their identity, and `BlockTables`, `Sampler` and the rest are constructed as usual.
+The platform calls `register_runner_kernels()` in each worker, and `limits.check_sampling_limits`
+on each request. The runner has nothing to do: vLLM's classes keep their identity, and
+`BlockTables`, `Sampler` and the rest are constructed as usual.
 
 Every replacement is batched torch that never reads a device tensor on the host, and the number
 of its operations does not depend on the number of requests.

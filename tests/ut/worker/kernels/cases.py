@@ -264,8 +264,10 @@ def apply_penalties(s, call):
         {},
         {"presence_penalty": 2.0},
     ]
-    sampler = s.sampler([options, options, options[1:2], options[3:]][s.seed])
-    return call(sampler.penalties_state, s.logits(), s.context())
+    sampler = s.sampler([options, options, options[2:3], options[3:]][s.seed])
+    ctx = s.context()
+    ctx.input_ids[1:3] = 0  # With drafts: the same token twice.
+    return call(sampler.penalties_state, s.logits(), ctx)
 
 
 @case("sample.logit_bias.LogitBiasState.apply")
@@ -318,10 +320,11 @@ def apply_thinking_budget(s, call):
     total_len[s.idx_mapping] = int32(s.prefill_len)
     state = s.sampler(BUDGETS, MARKERS[s.seed]).thinking_budget_state
     steps = []
-    for _ in range(4):
+    for step in range(7):
         steps.append(s.logits())
         call(state, steps[-1], s.context())
-        total_len += s.integers(0, s.num_steps + 2, s.max_reqs)
+        fewest = 0 if step == 1 else s.num_steps // 2 + 1
+        total_len += s.integers(fewest, s.num_steps + 2, s.max_reqs)
     return steps
 
 

@@ -4,6 +4,8 @@ Triton chooses its interpreter when it is imported, so this is a program of its 
 `TRITON_INTERPRET=1 CUDA_VISIBLE_DEVICES= VLLM_PLUGINS= python -m <this module> OUTPUT`.
 """
 
+import gc
+import os
 import sys
 
 import numpy as np
@@ -49,6 +51,16 @@ def complete_interpreter():
     interpreter._patch_lang_core = patch_with_tensor_ranges
 
 
+def speed_up_helper_calls():
+    """Patch `triton.language.core` once, where the interpreter does so at every helper call."""
+
+    def call(helper, *args, **kwargs):
+        return helper.rewrite()(*args, **kwargs)
+
+    interpreter._patch_lang(tl.zeros.fn)
+    interpreter.InterpretedFunction.__call__ = call
+
+
 def record_launches():
     launches = set()
     launch = interpreter.GridExecutor.__call__
@@ -71,6 +83,7 @@ def main(output_path):
     assert HAS_TRITON
     np.seterr(all="ignore")
     complete_interpreter()
+    speed_up_helper_calls()
     launches = record_launches()
 
     def run_all():
@@ -83,4 +96,7 @@ def main(output_path):
 
 
 if __name__ == "__main__":
+    # Collecting and tearing down vLLM's modules would take longer than most of the cases.
+    gc.disable()
     main(sys.argv[1])
+    os._exit(0)

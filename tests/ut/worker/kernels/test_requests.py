@@ -3,12 +3,14 @@
 import numpy as np
 import pytest
 import torch
+from vllm.exceptions import VLLMValidationError
 from vllm.sampling_params import SamplingParams
 from vllm.v1.worker.gpu.input_batch import InputBatch, InputBuffers
 from vllm.v1.worker.gpu.states import RequestState
 
 from tests.ut.worker.kernels.cases import MARKERS, installed
 from tests.ut.worker.kernels.scenario import CPU, MAX_MODEL_LEN, VOCAB_SIZE, Scenario, int32
+from vllm_ascend_sfa.worker.kernels.limits import check_sampling_limits
 
 
 def test_samples_follow_the_softmax():
@@ -107,3 +109,28 @@ def test_the_profile_run_samples_for_requests_that_have_no_tokens(dtype):
     scores = output.logprobs_tensors
     expected = logits.double().log_softmax(dim=1).gather(1, scores.logprob_token_ids)
     np.testing.assert_allclose(scores.logprobs, expected, atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("option", "make", "largest", "too_large"),
+    [
+        ("allowed_token_ids", lambda n: list(range(n)), 1024, 1025),
+        ("logit_bias", lambda n: dict.fromkeys(range(n), 1.0), 1024, 1025),
+        ("stop_token_ids", lambda n: list(range(n)), 112, 128),
+        ("seed", int, 2**63 - 1, 2**63),
+    ],
+)
+def test_options_that_would_stop_the_worker_are_refused(option, make, largest, too_large):
+    def admit(params):
+        params.update_from_generation_config({"eos_token_id": [2001, 2002, 2003]}, 2000)
+        Scenario(0).sampler([{}]).add_request(0, params)
+
+    accepted, refused = (
+        SamplingParams(min_tokens=1, **{option: make(size)}) for size in (largest, too_large)
+    )
+    check_sampling_limits(accepted)
+    admit(accepted)
+    with pytest.raises(VLLMValidationError, match=option):
+        check_sampling_limits(refused)
+    with pytest.raises((ValueError, OverflowError)):
+        admit(refused)
