@@ -1,0 +1,1 @@
+"""Sparse latent attention over the main cache, which DCP shards between ranks."""

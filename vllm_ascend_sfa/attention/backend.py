@@ -1,0 +1,14 @@
+"""The sparse attention's backend."""
+
+from vllm_ascend_sfa.attention.metadata import AscendSFAMetadataBuilder
+from vllm_ascend_sfa.paged.backend import SparseBackend
+
+
+class AscendSFABackend(SparseBackend):
+    @staticmethod
+    def get_name() -> str:
+        return "ASCEND_SFA"
+
+    @staticmethod
+    def get_builder_cls() -> type[AscendSFAMetadataBuilder]:
+        return AscendSFAMetadataBuilder

@@ -1,0 +1,87 @@
+"""One layer's main cache: store this step's rows, then attend to the picked positions."""
+
+import torch
+from vllm.config import VllmConfig
+from vllm.distributed.parallel_state import get_dcp_group
+
+from vllm_ascend_sfa.attention.backend import AscendSFABackend
+from vllm_ascend_sfa.attention.dcp_decode import (
+    exchange_workspace_bytes,
+    gather_heads,
+    merge_shards,
+)
+from vllm_ascend_sfa.attention.dcp_prefill import gather_cache, gather_workspace_bytes
+from vllm_ascend_sfa.attention.metadata import AscendSFAMetadata
+from vllm_ascend_sfa.cache.batch import PagedBatch, paged_slots, request_of_tokens
+from vllm_ascend_sfa.cache.formats import LATENT_WIDTH, ROPE_WIDTH
+from vllm_ascend_sfa.cache.layouts import ShardedLayout
+from vllm_ascend_sfa.ops.contract import Operators
+from vllm_ascend_sfa.options.formats import main_cache_format
+from vllm_ascend_sfa.paged.layer import CacheLayer, cache_spec, rows_for_slots
+
+
+class AttentionLayer(CacheLayer):
+    backend = AscendSFABackend
+
+    def __init__(
+        self, name: str, config: VllmConfig, ops: Operators, num_heads: int, scale: float
+    ) -> None:
+        parallel = config.parallel_config
+        layout = ShardedLayout(
+            config.cache_config.block_size,
+            parallel.decode_context_parallel_size,
+            parallel.cp_kv_cache_interleave_size,
+        )
+        super().__init__(name, cache_spec(main_cache_format(config), layout), config)
+        self._layout = layout
+        self._ops = ops
+        self.num_heads = num_heads
+        self._scale = scale
+
+    def dcp_workspace_bytes(self, max_context: int, max_decode_tokens: int) -> int:
+        """What DCP allocates beyond the operators' own workspace."""
+        return max(
+            gather_workspace_bytes(self._layout, self.spec.format, max_context),
+            exchange_workspace_bytes(self._layout.dcp_size, max_decode_tokens, self.num_heads),
+        )
+
+    def forward(
+        self, latent: torch.Tensor, rope: torch.Tensor, new_rows: torch.Tensor, picks: torch.Tensor
+    ) -> torch.Tensor:
+        """Store new_rows [T, 576], then attend with latent [T, N, 512] and rope [T, N, 64]."""
+        step: AscendSFAMetadata | None = self.step_metadata()
+        if step is None:
+            return torch.zeros_like(latent)
+        rows = rows_for_slots(new_rows, step.slots).split([LATENT_WIDTH, ROPE_WIDTH], -1)
+        self._ops.write_main(rows[0], rows[1], step.slots, self.kv_cache)
+
+        attend = self._ops.sparse_attention
+        if self._layout.dcp_size == 1:
+            return attend(latent, rope, self.kv_cache, picks, step.batch, self._scale)
+        if not step.gathers:
+            return self._attend_in_shards(latent, rope, picks, step.batch)
+
+        out = latent.new_zeros(latent.shape)
+        if step.num_decode_tokens:
+            tokens = slice(step.num_decode_tokens)
+            out[tokens] = self._attend_in_shards(
+                latent[tokens], rope[tokens], picks[tokens], step.batch
+            )
+        for tokens, blocks, batch in step.gathers:
+            cache = gather_cache(self._layout, self.kv_cache, blocks, get_dcp_group().all_gather)
+            out[tokens] = attend(
+                latent[tokens], rope[tokens], cache, picks[tokens], batch, self._scale
+            )
+            del cache  # the workspace holds one gather at a time
+        return out
+
+    def _attend_in_shards(
+        self, latent: torch.Tensor, rope: torch.Tensor, picks: torch.Tensor, batch: PagedBatch
+    ) -> torch.Tensor:
+        requests = request_of_tokens(batch.query_ends, picks.shape[0]).unsqueeze(1)
+        local = self._layout.local_picks(picks, get_dcp_group().rank_in_group)
+        slots = paged_slots(batch.block_table, self._layout.block_size, requests, local)
+        out, lse = self._ops.partial_attention(
+            *gather_heads(latent, rope), self.kv_cache, slots, self._scale
+        )
+        return merge_shards(out, lse, self.num_heads).to(latent.dtype)

@@ -1,0 +1,83 @@
+"""The attention's view of a step: local slots, and under DCP which rows take which path."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from vllm.config import VllmConfig
+from vllm.v1.attention.backend import CommonAttentionMetadata
+
+from vllm_ascend_sfa.attention.dcp_prefill import CacheGather, plan_gathers
+from vllm_ascend_sfa.cache.batch import PagedBatch
+from vllm_ascend_sfa.cache.layouts import ShardedLayout
+from vllm_ascend_sfa.paged.backend import SparseMetadataBuilder
+from vllm_ascend_sfa.paged.layer import SparseCacheSpec
+
+
+@dataclass(frozen=True)
+class AscendSFAMetadata:
+    """`batch` and `slots` are views of the runner's own buffers, so graphs need no updates."""
+
+    batch: PagedBatch
+    slots: torch.Tensor  # in a PCP prefill, for the tokens of all ranks
+    num_decode_tokens: int  # under DCP, the leading tokens whose queries go to the shards
+    gathers: list[CacheGather]  # under DCP, the others, to which the shards come
+
+
+class AscendSFAMetadataBuilder(SparseMetadataBuilder):
+    def __init__(
+        self,
+        kv_cache_spec: SparseCacheSpec,
+        layer_names: list[str],
+        vllm_config: VllmConfig,
+        device: torch.device,
+    ) -> None:
+        super().__init__(kv_cache_spec, layer_names, vllm_config, device)
+        assert isinstance(kv_cache_spec.layout, ShardedLayout)
+        self._layout = kv_cache_spec.layout
+        self._uses_pcp = vllm_config.parallel_config.prefill_context_parallel_size > 1
+
+    def build(
+        self,
+        common_prefix_len: int,
+        common_attn_metadata: CommonAttentionMetadata,
+        fast_build: bool = False,
+    ) -> AscendSFAMetadata:
+        common = common_attn_metadata
+        table = common.block_table_tensor[: common.num_reqs]
+        batch = PagedBatch(common.query_start_loc[1:], common.seq_lens, table)
+        num_tokens = common.positions.shape[0]
+        slots = common.slot_mapping
+        if not self.spreads_over_pcp(common):
+            # Every PCP rank holds the same decodes, and vLLM gives their slots to the first.
+            slots = slots[:num_tokens]
+
+        starts = common.query_start_loc_cpu.numpy()
+        if self._layout.dcp_size == 1 or not (prefills := self._prefill_rows(common)).size:
+            return AscendSFAMetadata(batch, slots, num_tokens, [])
+        first = int(prefills[0])
+        gathers = plan_gathers(
+            self._layout,
+            batch,
+            starts,
+            common.req_idx,
+            self._blocks_per_rank(common),
+            first_row=first,
+            max_context=self.vllm_config.model_config.max_model_len,
+        )
+        return AscendSFAMetadata(batch, slots, int(starts[first]), gathers)
+
+    def _prefill_rows(self, common: CommonAttentionMetadata) -> np.ndarray:
+        """vLLM sorts these rows last, by the same test."""
+        if self._uses_pcp:
+            # A rank's share of a prefill can be one token, which its peers do not hold.
+            return np.flatnonzero(common.is_prefilling.numpy()[: common.num_reqs])
+        # vLLM may replay a decode graph for a one-token chunk, so that must count as a decode.
+        return np.flatnonzero(np.diff(common.query_start_loc_cpu.numpy()) > 1)
+
+    def _blocks_per_rank(self, common: CommonAttentionMetadata) -> np.ndarray:
+        """How many blocks each row's whole request has. All ranks of the DCP group agree."""
+        if self._uses_pcp:
+            largest_shard = common.dcp_local_seq_lens_cpu_upper_bound.numpy()
+            return -(-largest_shard // self._layout.block_size)
+        return -(-common.seq_lens_cpu_upper_bound.numpy() // self._layout.gathered.rows_per_page)

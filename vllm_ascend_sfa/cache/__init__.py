@@ -1,0 +1,1 @@
+"""Cache formats and address arithmetic. Nothing here imports vLLM."""

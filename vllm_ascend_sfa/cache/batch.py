@@ -1,0 +1,45 @@
+"""How the tokens of a step map to requests and their cache blocks."""
+
+from typing import NamedTuple
+
+import torch
+
+
+class PagedBatch(NamedTuple):
+    """R requests as int32 device tensors, in the form that the vendor's operators take.
+
+    Query i of a request with n queries sees its first `key_len - (n - 1 - i)` keys. Tokens at or
+    past the last end are padding, and so are requests with no keys.
+    """
+
+    query_ends: torch.Tensor  # [R], cumulative, with no leading zero
+    key_lens: torch.Tensor  # [R], this step's tokens included
+    block_table: torch.Tensor  # [R, columns], contiguous
+
+
+class QueryRun(NamedTuple):
+    """Consecutive requests with equally many queries, known on the host."""
+
+    num_requests: int
+    query_len: int
+
+
+def request_of_tokens(query_ends: torch.Tensor, num_tokens: int) -> torch.Tensor:
+    """The request of each token, or -1 for padding."""
+    tokens = torch.arange(num_tokens, dtype=query_ends.dtype, device=query_ends.device)
+    requests = torch.searchsorted(query_ends, tokens, right=True)
+    return requests.masked_fill_(requests == query_ends.shape[0], -1)
+
+
+def paged_slots(
+    block_table: torch.Tensor, block_size: int, requests: torch.Tensor, positions: torch.Tensor
+) -> torch.Tensor:
+    """The int32 cache row of each position, or -1 where its request or position is negative.
+
+    `requests` broadcasts against `positions`. A padding token may carry any position.
+    """
+    columns = block_table.shape[1]
+    entries = requests.clamp(min=0) * columns + (positions // block_size).clamp_(0, columns - 1)
+    blocks = block_table.view(-1).index_select(0, entries.view(-1)).view_as(entries)
+    slots = (blocks * block_size + positions % block_size).int()
+    return slots.masked_fill_((requests < 0) | (positions < 0), -1)

@@ -1,0 +1,74 @@
+"""What one token's row looks like in the main cache and in the indexer cache."""
+
+from dataclasses import dataclass
+
+import torch
+
+LATENT_WIDTH = 512
+ROPE_WIDTH = 64
+INDEXER_WIDTH = 128
+
+# The int8 main row: 512 quantised values, 64 raw rope values, then one fp32 scale for each tile.
+QUANT_TILE = 128
+C8_ROPE_OFFSET = LATENT_WIDTH
+C8_SCALE_OFFSET = C8_ROPE_OFFSET + 2 * ROPE_WIDTH
+C8_ROW_BYTES = C8_SCALE_OFFSET + 4 * (LATENT_WIDTH // QUANT_TILE)
+
+Planes = tuple[torch.Tensor, ...]
+"""A cache's components in the order of its format, each contiguous [blocks, block size, width]."""
+
+
+@dataclass(frozen=True)
+class Plane:
+    dtype: torch.dtype
+    width: int
+
+    @property
+    def bytes_per_token(self) -> int:
+        return self.width * self.dtype.itemsize
+
+
+@dataclass(frozen=True)
+class CacheFormat:
+    """A resolved row format. Its name, size and views all derive from `planes`."""
+
+    planes: tuple[Plane, ...]
+
+    @property
+    def name(self) -> str:
+        return str(self.planes[0].dtype).removeprefix("torch.")
+
+    @property
+    def quantised(self) -> bool:
+        return self.planes[0].dtype == torch.int8
+
+    @property
+    def bytes_per_token(self) -> int:
+        return sum(plane.bytes_per_token for plane in self.planes)
+
+    def split(self, memory: torch.Tensor, block_size: int) -> Planes:
+        """Cut a layer's bytes into one plane after another: A2/A3 operators refuse strides."""
+        tokens = memory.numel() // self.bytes_per_token
+        parts = memory.view(-1).split([tokens * plane.bytes_per_token for plane in self.planes])
+        return tuple(
+            part.view(plane.dtype).view(-1, block_size, plane.width)
+            for part, plane in zip(parts, self.planes, strict=True)
+        )
+
+
+def main_format(dtype: torch.dtype) -> CacheFormat:
+    """Latent and rope planes of a float `dtype`, or the packed 656-byte row for int8."""
+    if dtype == torch.int8:
+        return CacheFormat((Plane(dtype, C8_ROW_BYTES),))
+    return CacheFormat((Plane(dtype, LATENT_WIDTH), Plane(dtype, ROPE_WIDTH)))
+
+
+def indexer_format(dtype: torch.dtype) -> CacheFormat:
+    """A key plane of `dtype`, followed for int8 by a plane of fp16 scales."""
+    keys = Plane(dtype, INDEXER_WIDTH)
+    return CacheFormat((keys, Plane(torch.float16, 1)) if dtype == torch.int8 else (keys,))
+
+
+def half_dtype(model_dtype: torch.dtype) -> torch.dtype:
+    """The 16-bit type of the int8 row's rope part and of rotated indexer vectors."""
+    return torch.float16 if model_dtype == torch.float16 else torch.bfloat16

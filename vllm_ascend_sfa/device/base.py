@@ -1,0 +1,83 @@
+"""What the rest of the plugin needs from a device."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
+from typing import Any, ClassVar
+
+import torch
+
+HostArguments = Mapping[str, Any]
+
+
+class DeviceGraph(ABC):
+    """Recorded launches. Replay keeps their addresses and host arguments, and rereads tensors."""
+
+    updates_chains: ClassVar[bool]
+    """Whether a task may be a chain of torch operations. If not, it must be a single launch."""
+
+    @abstractmethod
+    def capture(self) -> AbstractContextManager[None]: ...
+
+    @abstractmethod
+    def add_task(
+        self, launch: Callable[..., None], arguments: Sequence[Any], host: HostArguments
+    ) -> None:
+        """Record `launch(*arguments, **host)` so that `host` can be replaced at each replay.
+
+        Every tensor that it reads or writes must be among `arguments`.
+        """
+
+    @abstractmethod
+    def replay(self, updates: Sequence[HostArguments]) -> None:
+        """Run the graph with fresh host arguments for each task, in the order of capture."""
+
+
+class Device(ABC):
+    type: ClassVar[str]
+    dispatch_key: ClassVar[str]
+    dist_backend: ClassVar[str]
+    visible_devices_variable: ClassVar[str]
+    dtypes: ClassVar[tuple[torch.dtype, ...]]  # the first is the default
+    pins_memory: ClassVar[bool]
+
+    @abstractmethod
+    def name(self, index: int) -> str: ...
+
+    @abstractmethod
+    def chip(self) -> str | None:
+        """The Ascend generation, "A2", "A3" or "950", or None without the vendor's operators."""
+
+    @abstractmethod
+    def activate(self, index: int) -> torch.device:
+        """Make a visible device this process's own."""
+
+    @abstractmethod
+    def seed(self, seed: int) -> None: ...
+
+    @abstractmethod
+    def use_host_threads(self, ranks_on_host: int) -> None:
+        """Set how many threads torch uses while serving."""
+
+    @abstractmethod
+    def total_memory(self, index: int) -> int: ...
+
+    @abstractmethod
+    def used_memory(self) -> int:
+        """Bytes that this process holds now."""
+
+    @abstractmethod
+    def spare_memory(self, utilization: float, ranks_on_host: int, model: torch.nn.Module) -> int:
+        """What is left of this rank's budget with `model` loaded and nothing running."""
+
+    @abstractmethod
+    def peak_memory(self, run: Callable[[], object]) -> int:
+        """The most bytes that `run` has allocated at any one time."""
+
+    @abstractmethod
+    def new_graph(self) -> DeviceGraph:
+        """An empty graph. All graphs share one memory pool, so only one may run at a time."""
+
+    @abstractmethod
+    def torch_replacements(self) -> Mapping[str, Any]:
+        """Stand-ins, by dotted name, for the CUDA-minded torch functions that vLLM calls."""

@@ -1,0 +1,24 @@
+"""Collectives over HCCL or gloo, through torch.distributed."""
+
+import torch
+from vllm.distributed.device_communicators.base_device_communicator import DeviceCommunicatorBase
+
+
+class AscendSFACommunicator(DeviceCommunicatorBase):
+    """HCCL takes only contiguous tensors, and a graph must be able to hold every collective."""
+
+    def all_reduce(self, input_: torch.Tensor) -> torch.Tensor:
+        return super().all_reduce(input_.contiguous())
+
+    def all_gather(self, input_: torch.Tensor, dim: int = -1) -> torch.Tensor:
+        return super().all_gather(input_.contiguous(), dim)
+
+    def reduce_scatter(self, input_: torch.Tensor, dim: int = -1) -> torch.Tensor:
+        shares = input_.movedim(dim, 0)
+        if input_.is_cpu:
+            # gloo copies its result out of a private buffer while the caller waits, and a graph
+            # would replay that copy with the data of the capture.
+            share = self.all_to_all_single(shares).unflatten(0, (self.world_size, -1)).sum(0)
+        else:
+            share = super().reduce_scatter(shares, 0)
+        return share.movedim(0, dim).contiguous()

@@ -1,0 +1,90 @@
+"""CPU ranks: the device on which the whole path is tested."""
+
+import os
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import psutil
+import torch
+
+from vllm_ascend_sfa.device.base import Device
+from vllm_ascend_sfa.device.cpu_graph import BufferPool, CpuGraph
+from vllm_ascend_sfa.device.cpu_memory import PeakMemory, shared_budget, tensor_bytes
+
+
+def _do_nothing(*args: Any, **kwargs: Any) -> None:
+    """Work on the CPU is finished when its call returns, so there is nothing to order."""
+
+
+class _Event:
+    __init__ = record = wait = synchronize = _do_nothing
+
+
+class _Stream:
+    __init__ = wait_stream = _do_nothing
+
+
+def _memory_info(device: object = None) -> tuple[int, int]:
+    memory = psutil.virtual_memory()
+    return memory.available, memory.total
+
+
+class CpuDevice(Device):
+    type = "cpu"
+    dispatch_key = "CPU"
+    dist_backend = "gloo"
+    # vLLM wants a name. Nothing reads this variable.
+    visible_devices_variable = "VLLM_DEVICE_CONTROL_ENV_VAR_PLACEHOLDER"
+    dtypes = (torch.bfloat16, torch.float16, torch.float32)
+    pins_memory = False
+
+    def __init__(self) -> None:
+        self._graph_pool = BufferPool()
+
+    def name(self, index: int) -> str:
+        return "CPU"
+
+    def chip(self) -> str | None:
+        return None
+
+    def activate(self, index: int) -> torch.device:
+        return torch.device("cpu")
+
+    def seed(self, seed: int) -> None:
+        """vLLM's `torch.manual_seed` has already seeded the CPU."""
+
+    def use_host_threads(self, ranks_on_host: int) -> None:
+        # vLLM drops to one thread, which suits a host that only launches work. Here it does it all.
+        set_by_vllm = os.environ.get("VLLM_OMP_NUM_THREADS_SET_BY_VLLM") == "1"
+        if "OMP_NUM_THREADS" not in os.environ or set_by_vllm:
+            torch.set_num_threads(max(len(os.sched_getaffinity(0)) // ranks_on_host, 1))
+
+    def total_memory(self, index: int) -> int:
+        return shared_budget()
+
+    def used_memory(self) -> int:
+        return psutil.Process().memory_info().rss
+
+    def spare_memory(self, utilization: float, ranks_on_host: int, model: torch.nn.Module) -> int:
+        return int(shared_budget() * utilization) // ranks_on_host - tensor_bytes(model)
+
+    def peak_memory(self, run: Callable[[], object]) -> int:
+        with PeakMemory() as memory:
+            run()
+        return memory.peak
+
+    def new_graph(self) -> CpuGraph:
+        return CpuGraph(self._graph_pool)
+
+    def torch_replacements(self) -> Mapping[str, Any]:
+        return {
+            "torch.Event": _Event,
+            "torch.Stream": _Stream,
+            "torch.cuda.Stream": _Stream,
+            "torch.cuda.current_stream": _Stream,
+            "torch.accelerator.set_stream": _do_nothing,
+            # Dynamo keys a handler on this object, so it must not be shared with another name.
+            "torch.accelerator.synchronize": lambda device=None: None,
+            "torch.accelerator.empty_cache": _do_nothing,
+            "torch.accelerator.get_memory_info": _memory_info,
+        }

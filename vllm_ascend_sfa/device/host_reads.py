@@ -1,0 +1,38 @@
+"""Refusing, on the CPU, the reads of tensor data that an NPU cannot do while it captures."""
+
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+_MASKS = (torch.bool, torch.uint8)
+_INDEXING = ("index", "index_put", "index_put_", "_index_put_impl_")
+_CONVERSIONS = ("tolist", "numpy", "cpu", "__array__")
+
+
+class HostReadError(RuntimeError):
+    def __init__(self, operation: object) -> None:
+        super().__init__(f"{operation} reads tensor data on the host, which a graph cannot hold")
+
+
+def refuse_host_read(kernel: Any, args: Any, kwargs: Any) -> None:
+    """Raise if the kernel returns a Python value or a shape that depends on tensor data."""
+    if kernel._opname in _INDEXING:
+        reads = any(index is not None and index.dtype in _MASKS for index in args[1])
+    else:
+        sized_by_data = torch.Tag.dynamic_output_shape in kernel.tags
+        reads = torch.Tag.data_dependent_output in kernel.tags or (
+            sized_by_data and kwargs.get("output_size") is None
+        )
+    if reads:
+        raise HostReadError(kernel)
+
+
+class RefuseConversions(TorchFunctionMode):
+    """Catches the reads that launch no kernel when the tensor is already in host memory."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name = getattr(func, "__name__", "")
+        if name in _CONVERSIONS:
+            raise HostReadError(f"Tensor.{name}")
+        return func(*args, **(kwargs or {}))

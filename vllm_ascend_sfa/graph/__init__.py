@@ -1,0 +1,1 @@
+"""Full decode graphs: capture, the update of their host arguments, and replay."""

@@ -1,0 +1,33 @@
+"""vLLM's graph managers, capturing on this plugin's device.
+
+Padding, dispatch and replay stay vLLM's. Only its capture loop is written for CUDA.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from vllm.config import CUDAGraphMode
+from vllm.v1.worker.gpu.cudagraph_utils import CudaGraphManager, ModelCudaGraphManager
+
+from vllm_ascend_sfa.device import current_device
+from vllm_ascend_sfa.graph.full_graph import FullGraph
+
+
+class _DeviceCapture(CudaGraphManager):
+    @torch.inference_mode()
+    def capture(
+        self, create_forward_fn: Callable[..., Any], progress_bar_desc: str = "", stream: Any = None
+    ) -> None:
+        max_context = self.vllm_config.model_config.max_model_len
+        for shape in self._capture_descs.get(CUDAGraphMode.FULL, ()):
+            # An eager run creates the output buffers and the communicators outside the capture.
+            create_forward_fn(shape)(CUDAGraphMode.NONE)
+            forward = partial(create_forward_fn(shape), CUDAGraphMode.FULL)
+            self.graphs[shape] = FullGraph(current_device().new_graph, forward, max_context)
+        self._graphs_captured = True
+
+
+class ModelGraphManager(ModelCudaGraphManager, _DeviceCapture):
+    """The first base prepares the inputs, then hands over to the second's `capture`."""

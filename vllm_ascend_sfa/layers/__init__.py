@@ -1,0 +1,16 @@
+"""Layers that take the place of vLLM's own inside its model classes."""
+
+from functools import cache
+
+from vllm.model_executor.custom_op import CustomOp, PluggableLayer
+
+from vllm_ascend_sfa.layers.mla import SparseMLA
+from vllm_ascend_sfa.layers.moe import RoutedExpertsMethod
+from vllm_ascend_sfa.layers.norm import OperatorRMSNorm
+
+
+@cache
+def register_layers() -> None:
+    PluggableLayer.register_oot(SparseMLA, name="MultiHeadLatentAttentionWrapper")
+    CustomOp.register_oot(RoutedExpertsMethod, name="UnquantizedFusedMoEMethod")
+    CustomOp.register_oot(OperatorRMSNorm, name="RMSNorm")

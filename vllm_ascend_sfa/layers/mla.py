@@ -1,0 +1,105 @@
+"""The attention block: projections and rope around the indexer and the sparse attention."""
+
+from typing import Any
+
+import torch
+from torch import nn
+from vllm.config import get_current_vllm_config
+from vllm.model_executor.layers.mla import MLAModules, MultiHeadLatentAttentionWrapper
+
+from vllm_ascend_sfa.attention.layer import AttentionLayer
+from vllm_ascend_sfa.cache.formats import INDEXER_WIDTH, LATENT_WIDTH, ROPE_WIDTH
+from vllm_ascend_sfa.indexer.layer import IndexerLayer
+from vllm_ascend_sfa.layers.operators import operators_for
+from vllm_ascend_sfa.ops.matmul import bmm
+
+
+class SparseMLA(MultiHeadLatentAttentionWrapper):
+    def __init__(
+        self,
+        hidden_size: int,
+        num_heads: int,
+        scale: float,
+        qk_nope_head_dim: int,
+        qk_rope_head_dim: int,
+        v_head_dim: int,
+        q_lora_rank: int,
+        kv_lora_rank: int,
+        mla_modules: MLAModules,
+        cache_config: Any = None,
+        quant_config: Any = None,
+        prefix: str = "",
+        skip_topk: bool = False,
+        **unused: Any,
+    ) -> None:
+        # The parent's constructor would build vLLM's MLAAttention, with a cache of its own.
+        nn.Module.__init__(self)
+        config = get_current_vllm_config()
+        self._ops = operators_for(config)
+        self._parts = mla_modules
+        self._query_rank = q_lora_rank
+        self._key_width, self._value_width = qk_nope_head_dim, v_head_dim
+        self.skip_topk = skip_topk
+        self.mla_attn = AttentionLayer(f"{prefix}.attn", config, self._ops, num_heads, scale)
+        if (indexer := mla_modules.indexer) is not None:
+            # vLLM's indexer is not pluggable. Its weights stay, and ours takes over its cache's name.
+            cache = IndexerLayer(indexer.k_cache.prefix, config, self._ops)
+            indexer.k_cache = indexer.indexer_op.k_cache = cache
+
+    def forward(
+        self, positions: torch.Tensor, hidden_states: torch.Tensor, llama_4_scaling: None = None
+    ) -> torch.Tensor:
+        parts, heads = self._parts, self.mla_attn.num_heads
+        tokens = hidden_states.shape[0]
+        cos, sin = self._rope_tables(positions)
+        low_rank_query, latent, key_rope = parts.fused_qkv_a_proj(hidden_states)[0].split(
+            [self._query_rank, LATENT_WIDTH, ROPE_WIDTH], -1
+        )
+        low_rank_query = parts.q_a_layernorm(low_rank_query)
+
+        # A layer that reuses top-k finds the last indexer's picks still in this buffer.
+        picks = parts.topk_indices_buffer[:tokens]
+        if not self.skip_topk:
+            self._pick(hidden_states, low_rank_query, cos, sin, picks)
+
+        key_rope = self._ops.rope(key_rope.unsqueeze(1), cos, sin, interleaved=True).squeeze(1)
+        new_rows = torch.cat([parts.kv_a_layernorm(latent), key_rope], -1)
+        query = parts.q_b_proj(low_rank_query)[0].view(tokens, heads, -1)
+        query, query_rope = query.split([self._key_width, ROPE_WIDTH], -1)
+        query_rope = self._ops.rope(query_rope, cos, sin, interleaved=True)
+
+        # The up projections move to the query and the output, so attention runs on the latent.
+        key_up, value_up = parts.kv_b_proj.weight.view(heads, -1, LATENT_WIDTH).split(
+            [self._key_width, self._value_width], 1
+        )
+        out = self.mla_attn(_per_head(query, key_up), query_rope, new_rows, picks)
+        return parts.o_proj(_per_head(out, value_up.mT).reshape(tokens, -1))[0]
+
+    def _rope_tables(self, positions: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        """vLLM's angles, YaRN included. The indexer's are the same; only its pairing may differ."""
+        angles = self._parts.rotary_emb.cos_sin_cache.index_select(0, positions)
+        return angles.unflatten(1, (2, -1)).transpose(0, 1).repeat(1, 1, 2).unbind()
+
+    def _pick(
+        self,
+        hidden_states: torch.Tensor,
+        low_rank_query: torch.Tensor,
+        cos: torch.Tensor,
+        sin: torch.Tensor,
+        out: torch.Tensor,
+    ) -> None:
+        indexer = self._parts.indexer
+        query = indexer.wq_b(low_rank_query)[0].unflatten(1, (-1, INDEXER_WIDTH))
+        key, weights = indexer.wk_weights_proj(hidden_states)[0].split(
+            [INDEXER_WIDTH, indexer.n_head], -1
+        )
+        key = indexer.k_norm(key)
+        interleaved = not self._parts.indexer_rotary_emb.is_neox_style
+        for rotating in (query[..., :ROPE_WIDTH], key[:, None, :ROPE_WIDTH]):
+            rotating.copy_(self._ops.rope(rotating, cos, sin, interleaved))
+        indexer.k_cache(query, key, weights, out)
+
+
+def _per_head(x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+    """x [T, N, A] times each head's own weight [N, A, B]."""
+    return bmm(x.transpose(0, 1), weight).transpose(0, 1)

@@ -1,0 +1,1 @@
+"""Operator contracts and their implementations. Nothing here imports vLLM."""

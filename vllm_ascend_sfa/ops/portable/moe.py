@@ -1,0 +1,71 @@
+"""Mixture of experts with fixed shapes.
+
+Tokens are sorted by expert into equal tiles, and each tile is multiplied by its own expert's
+weights. The number of tiles is a bound that depends on shapes alone, so a graph can hold it.
+"""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from vllm_ascend_sfa.ops.contract import Routing
+from vllm_ascend_sfa.ops.matmul import bmm
+from vllm_ascend_sfa.ops.workspace import tile_elements
+
+
+def route_experts(logits: Tensor, bias: Tensor, routing: Routing) -> tuple[Tensor, Tensor]:
+    scores = logits.float().sigmoid()
+    ranking = scores + bias
+    if routing.top_groups < routing.num_groups:
+        groups = ranking.unflatten(1, (routing.num_groups, -1))
+        strength = groups.topk(2).values.sum(-1)
+        kept = strength.topk(routing.top_groups).indices
+        groups.add_(torch.full_like(strength, -torch.inf).scatter_(1, kept, 0.0).unsqueeze(-1))
+    experts = ranking.topk(routing.top_k).indices
+    weights = scores.gather(1, experts)
+    if routing.renormalise:
+        weights /= weights.sum(-1, keepdim=True).add_(1e-20)
+    return weights, experts.int()
+
+
+def run_experts(
+    x: Tensor, weights: Tensor, experts: Tensor, gate_up: Tensor, down: Tensor
+) -> Tensor:
+    num_experts, hidden, _ = down.shape
+    # Each expert wastes less than a tile, so a quarter of the mean load bounds the waste to 25%.
+    tile_rows = max(experts.numel() // (4 * num_experts), 1)
+    rows, tile_experts = _place_in_tiles(experts.view(-1), num_experts, tile_rows)
+    num_rows = tile_experts.shape[0] * tile_rows
+
+    tokens = torch.arange(experts.numel(), device=x.device) // experts.shape[1]
+    row_tokens = tokens.new_zeros(num_rows + 1).scatter_(0, rows, tokens)
+    row_tokens = row_tokens[:num_rows].view(-1, tile_rows)
+    results = x.new_empty(num_rows + 1, hidden)
+    results[num_rows].zero_()
+    tiles = results[:num_rows].view(-1, tile_rows, hidden)
+
+    step = max(tile_elements(x.device) // (gate_up[0].numel() + tile_rows * hidden), 1)
+    for start in range(0, tile_experts.shape[0], step):
+        group = slice(start, start + step)
+        inputs = x.index_select(0, row_tokens[group].view(-1)).view(-1, tile_rows, hidden)
+        gate, up = bmm(inputs, gate_up.index_select(0, tile_experts[group]).mT).chunk(2, -1)
+        tiles[group] = bmm(F.silu(gate).mul_(up), down.index_select(0, tile_experts[group]).mT)
+
+    routed = results.index_select(0, rows).view(*experts.shape, hidden)
+    return (routed * weights.unsqueeze(-1)).sum(1).to(x.dtype)
+
+
+def _place_in_tiles(experts: Tensor, num_experts: int, tile_rows: int) -> tuple[Tensor, Tensor]:
+    """The row of each choice, and the expert of each tile. Id -1 gets the row after the last."""
+    choices, device = experts.shape[0], experts.device
+    num_tiles = (choices + min(num_experts, choices) * (tile_rows - 1)) // tile_rows
+    ordered, order = experts.long().sort()
+    starts = torch.searchsorted(ordered, torch.arange(num_experts + 1, device=device))
+    tiles = (starts.diff() + tile_rows - 1) // tile_rows
+    tile_ends = tiles.cumsum(0)
+
+    shift = (tile_ends - tiles) * tile_rows - starts[:-1]
+    rows = torch.arange(choices, device=device) + shift.index_select(0, ordered.clamp(min=0))
+    rows.masked_fill_(ordered < 0, num_tiles * tile_rows)
+    tile_experts = torch.searchsorted(tile_ends, torch.arange(num_tiles, device=device), right=True)
+    return torch.empty_like(rows).scatter_(0, order, rows), tile_experts.clamp_(max=num_experts - 1)

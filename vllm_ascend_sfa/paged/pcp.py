@@ -1,0 +1,47 @@
+"""Prefill context parallelism (PCP): how a step's tokens are dealt to the ranks."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from vllm.utils.torch_utils import async_tensor_h2d
+from vllm.v1.worker.gpu.pcp_manager import PCPManager
+
+
+class GatheredTokens(NamedTuple):
+    """The padded tokens of all PCP ranks, in the order in which an all-gather returns them."""
+
+    rows: torch.Tensor  # a row of this rank's block table; -1 for padding and for second copies
+    positions: torch.Tensor
+
+
+class AscendSFAPCPManager(PCPManager):
+    """vLLM's split, except that every rank holds a part of every request, with or without DCP.
+
+    vLLM does that only under DCP. Otherwise it shards decodes and may leave a rank no part of a
+    short prefill, so ranks would disagree on the graph to replay and on the collectives to join.
+    """
+
+    def __init__(self, **kwargs: Any) -> None:
+        super().__init__(**{**kwargs, "shard_decode_requests": False})
+
+    def replicated_requests(
+        self, num_scheduled_tokens: np.ndarray, is_prefilling: np.ndarray
+    ) -> np.ndarray:
+        chunks = 2 * self.pcp_world_size
+        chunk_len = -(-num_scheduled_tokens // chunks)
+        last_chunk_empty = (chunks - 1) * chunk_len >= num_scheduled_tokens
+        return ~is_prefilling | last_chunk_empty
+
+    def gathered_tokens(self) -> GatheredTokens:
+        """Describe the batch that was partitioned last. Every rank knows all of it."""
+        whole, local = self.global_batch, self._local_batch
+        row_of_state = np.empty(whole.idx_mapping_np.max() + 1, dtype=np.int64)
+        row_of_state[local.idx_mapping_np] = np.arange(local.num_reqs)
+        token_rows = row_of_state[whole.idx_mapping_np].repeat(whole.num_scheduled_tokens)
+        order = self._padded_gather_idx
+        rows = async_tensor_h2d(token_rows, device=self.device).index_select(0, order)
+        return GatheredTokens(
+            torch.where(self._gathered_kv_write_mask, rows, -1),
+            whole.positions.index_select(0, order),
+        )

@@ -1,0 +1,120 @@
+"""vLLM's Platform hooks."""
+
+import os
+from typing import TYPE_CHECKING, Any
+
+import torch
+from vllm.platforms.interface import Platform, PlatformEnum
+
+from vllm_ascend_sfa.device import current_device
+from vllm_ascend_sfa.discovery import DEVICE_VARIABLE
+
+if TYPE_CHECKING:
+    from vllm.config import VllmConfig
+
+# vLLM imports this module before most of itself, so the hooks import what they need when called.
+_device = current_device()
+
+
+class AscendSFAPlatform(Platform):
+    _enum = PlatformEnum.OOT
+    # vLLM builds torch devices from both names.
+    device_name = device_type = _device.type
+    dispatch_key = _device.dispatch_key
+    dist_backend = _device.dist_backend
+    device_control_env_var = _device.visible_devices_variable
+    simple_compile_backend = "eager"
+
+    @property
+    def supported_dtypes(self) -> list[torch.dtype]:
+        return list(_device.dtypes)
+
+    @classmethod
+    def import_kernels(cls) -> None:
+        """None of vLLM's compiled extensions is on the path."""
+
+    @classmethod
+    def register_triton_kernel_overrides(cls) -> None:
+        from vllm_ascend_sfa.worker.kernels import register_runner_kernels
+
+        register_runner_kernels()
+
+    @classmethod
+    def pre_register_and_update(cls, parser: Any = None) -> None:
+        from vllm_ascend_sfa.options.formats import register_int8_cache_dtype
+
+        register_int8_cache_dtype()
+
+    @classmethod
+    def validate_environ(cls, hard_fail: bool) -> None:
+        # vLLM takes every VLLM_* variable that it does not know for a typing error.
+        ours = os.environ.pop(DEVICE_VARIABLE, None)
+        try:
+            super().validate_environ(hard_fail)
+        finally:
+            if ours is not None:
+                os.environ[DEVICE_VARIABLE] = ours
+
+    @classmethod
+    def apply_config_platform_defaults(cls, vllm_config: "VllmConfig") -> None:
+        from vllm_ascend_sfa.options import configure
+
+        configure(vllm_config)
+
+    @classmethod
+    def get_decode_cudagraph_capture_grid(cls, max_requests: int) -> list[int]:
+        """Powers of two, then steps of 32: every graph takes streams, and an NPU has few."""
+        sizes = {1, 2, 4, 8, 16, *range(32, max_requests, 32), max_requests}
+        return sorted(size for size in sizes if 0 < size <= max_requests)
+
+    def get_cudagraph_capture_defaults(self, vllm_config: "VllmConfig") -> Any:
+        from vllm.config.compilation import CUDAGraphCaptureDefaults
+
+        return CUDAGraphCaptureDefaults(max_prefill_tokens=0, max_decode_requests=512)
+
+    @classmethod
+    def support_static_graph_mode(cls) -> bool:
+        return True
+
+    def get_global_graph_pool(self) -> None:
+        """The device owns the pool."""
+
+    @classmethod
+    def get_attn_backend_cls(cls, *args: Any, **kwargs: Any) -> str:
+        return "vllm_ascend_sfa.attention.backend.AscendSFABackend"
+
+    @classmethod
+    def get_device_communicator_cls(cls) -> str:
+        return "vllm_ascend_sfa.device.communicator.AscendSFACommunicator"
+
+    @classmethod
+    def support_hybrid_kv_cache(cls) -> bool:
+        return True
+
+    @classmethod
+    def check_runner_kv_caches_multi_layer(cls) -> None:
+        """A decoder layer has two caches, the attention's and the indexer's."""
+
+    @classmethod
+    def get_device_name(cls, device_id: int = 0) -> str:
+        return _device.name(device_id)
+
+    @classmethod
+    def get_device_total_memory(cls, device_id: int = 0) -> int:
+        return _device.total_memory(device_id)
+
+    @classmethod
+    def get_current_memory_usage(cls, device: Any = None) -> float:
+        return _device.used_memory()
+
+    @classmethod
+    def set_device(cls, device: torch.device) -> None:
+        _device.activate(device.index or 0)
+
+    @classmethod
+    def manual_seed_all(cls, seed: int) -> None:
+        _device.seed(seed)
+
+    @classmethod
+    def is_pin_memory_available(cls) -> bool:
+        return _device.pins_memory

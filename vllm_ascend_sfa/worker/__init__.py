@@ -1,0 +1,1 @@
+"""The worker and model runner, built on vLLM's V2 ones."""

@@ -1,0 +1,38 @@
+"""Every assignment into torch or vLLM, made in worker processes only. A test pins the list."""
+
+from collections.abc import Mapping
+from pkgutil import resolve_name
+from typing import Any
+
+import torch
+
+from vllm_ascend_sfa.device.base import Device
+from vllm_ascend_sfa.graph.manager import ModelGraphManager
+from vllm_ascend_sfa.ops.matmul import linear
+
+
+def _unquantised_gemm(
+    layer: torch.nn.Module, x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None
+) -> torch.Tensor:
+    return linear(x, weight, bias)
+
+
+def replacements(device: Device) -> Mapping[str, Any]:
+    return {
+        # The runner calls torch's stream, event and memory functions directly, with no hook.
+        **device.torch_replacements(),
+        # The runner builds its graph manager by name, and vLLM's captures only CUDA graphs.
+        "vllm.v1.worker.gpu.model_runner.ModelCudaGraphManager": ModelGraphManager,
+        # vLLM takes pinned memory to be mapped into the device, which needs its CUDA extension.
+        "vllm.v1.worker.gpu.buffer_utils.is_uva_available": lambda: False,
+        # Plugins cannot choose the product behind linear layers, and CPUs are slow in 16 bits.
+        "vllm.model_executor.layers.utils.default_unquantized_gemm": _unquantised_gemm,
+    }
+
+
+def install_shims(device: Device) -> None:
+    for path, replacement in replacements(device).items():
+        owner_path, _, name = path.rpartition(".")
+        owner = resolve_name(owner_path)
+        getattr(owner, name)  # fails if an upgrade has moved it
+        setattr(owner, name, replacement)

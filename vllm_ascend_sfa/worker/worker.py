@@ -1,0 +1,87 @@
+"""One rank: vLLM's GPU worker with its CUDA-only steps replaced."""
+
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+from vllm.utils.torch_utils import set_random_seed
+from vllm.v1.worker.gpu_worker import Worker, init_worker_distributed_environment
+from vllm.v1.worker.worker_base import CompilationTimes
+
+from vllm_ascend_sfa.attention.layer import AttentionLayer
+from vllm_ascend_sfa.device import current_device
+from vllm_ascend_sfa.errors import ConfigurationError
+from vllm_ascend_sfa.indexer.layer import IndexerLayer
+from vllm_ascend_sfa.layers import register_layers
+from vllm_ascend_sfa.log import logger
+from vllm_ascend_sfa.worker.memory import profile_memory
+from vllm_ascend_sfa.worker.runner import AscendSFAModelRunner
+from vllm_ascend_sfa.worker.shims import install_shims
+
+
+class AscendSFAWorker(Worker):
+    model_runner: AscendSFAModelRunner
+
+    def _validate_triton(self) -> None:
+        """Torch code replaces every Triton kernel on the path."""
+
+    def _maybe_get_memory_pool_context(self, tag: str) -> AbstractContextManager[None]:
+        return nullcontext()
+
+    def _make_model_runner(self) -> AscendSFAModelRunner:
+        return AscendSFAModelRunner(self.vllm_config, self.device)
+
+    def init_device(self) -> None:
+        device = current_device()
+        install_shims(device)
+        register_layers()
+        # A few of vLLM's helpers are decorated with torch.compile, whatever the compilation mode.
+        torch.compiler.set_stance("force_eager")
+        self.device = device.activate(self.local_rank)
+        init_worker_distributed_environment(
+            self.vllm_config,
+            self.rank,
+            self.distributed_init_method,
+            self.local_rank,
+            device.dist_backend,
+        )
+        set_random_seed(self.model_config.seed)
+        self._init_workspace_and_model_runner()
+
+    def load_model(self, *, load_dummy_weights: bool = False) -> None:
+        super().load_model(load_dummy_weights=load_dummy_weights)
+        current_device().use_host_threads(self.parallel_config.local_world_size)
+
+    @torch.inference_mode()
+    def determine_available_memory(self) -> int:
+        if self.cache_config.kv_cache_memory_bytes:
+            return self.cache_config.kv_cache_memory_bytes
+        profile = profile_memory(self.model_runner, current_device())
+        if profile.for_caches <= 0 and self.cache_config.num_gpu_blocks_override is None:
+            raise ConfigurationError(
+                "--gpu-memory-utilization",
+                f"no memory remains for the caches: {profile}",
+                "Raise it, lower --max-num-batched-tokens or --max-model-len, "
+                "or set --kv-cache-memory-bytes",
+            )
+        if self.rank == 0:
+            logger.info("Memory on each rank: %s.", profile)
+        return max(profile.for_caches, 0)
+
+    def compile_or_warm_up_model(self) -> CompilationTimes:
+        if self.model_runner.needs_cudagraph_capture():
+            self.model_runner.capture_model()
+        set_random_seed(self.model_config.seed)
+        return CompilationTimes(language_model=0.0, encoder=0.0)
+
+    def sfa_report(self) -> dict[str, Any]:
+        """What this rank runs on and has done, for `LLM.collective_rpc("sfa_report")`."""
+        runner = self.model_runner
+        graphs = runner.cudagraph_manager.graphs.values()
+        return {
+            "device": current_device().name(self.local_rank),
+            "main_cache": runner.cache_layers(AttentionLayer)[0].spec.format.name,
+            "indexer_cache": runner.cache_layers(IndexerLayer)[0].spec.format.name,
+            "graphs_captured": len(graphs),
+            "graph_replays": sum(graph.replays for graph in graphs),
+        }
