@@ -1,0 +1,142 @@
+// Deals the tokens to the cores by the slot that they write.
+#pragma once
+
+#include "vector_helpers.h"
+
+namespace ascend_sfa {
+
+// Yields, in token order, the live tokens that this core owns.
+//
+// The vendor does not say what happens when two cores write different bytes of one 32-byte block,
+// and neighbouring slots share blocks. So each aligned group of 2^kGroupShift slots has one owner.
+// Every core must then look at every slot; the vector unit does that, a window at a time, and
+// leaves a bit per 32-bit word for the scalar unit to follow.
+template <uint32_t kGroupShift>
+class SlotScanner {
+ public:
+  __aicore__ inline void init(TPipe& pipe, GM_ADDR slots, const WriteShape& shape) {
+    pipe_ = &pipe;
+    num_slots_ = shape.num_slots;
+    is_int64_ = shape.words_per_slot == 2;
+    total_words_ = shape.num_tokens * shape.words_per_slot;
+    slots_.SetGlobalBuffer(reinterpret_cast<__gm__ uint32_t*>(slots), total_words_);
+    pipe.InitBuffer(window_buffer_, kWindowWords * sizeof(uint32_t));
+    pipe.InitBuffer(owner_buffer_, kWindowWords * sizeof(int32_t));
+    pipe.InitBuffer(sign_buffer_, kWindowWords * sizeof(int32_t));
+    pipe.InitBuffer(owned_buffer_, kWindowWords / 8);
+    window_ = window_buffer_.Get<uint32_t>();
+    owned_ = owned_buffer_.Get<uint64_t>();
+  }
+
+  __aicore__ inline bool next(uint32_t& token, uint32_t& slot) {
+    uint32_t word = 0;
+    while (next_owned_word(word)) {
+      // Read as unsigned, a negative slot is out of range like any other.
+      slot = window_.GetValue(word);
+      if (slot < num_slots_ && (!is_int64_ || window_.GetValue(word + 1) == 0)) {
+        token = is_int64_ ? (window_start_ + word) / 2 : window_start_ + word;
+        return true;
+      }
+    }
+    return false;
+  }
+
+ private:
+  static constexpr uint32_t kWindowWords = 4096;
+  static constexpr uint64_t kLowWordBits = 0x5555555555555555;
+
+  __aicore__ inline bool next_owned_word(uint32_t& word) {
+    while (pending_bits_ == 0) {
+      if (scanned_words_ >= window_words_ && !load_next_window()) {
+        return false;
+      }
+      pending_bits_ = owned_.GetValue(scanned_words_ / kWordsPerRepeat);
+      if (is_int64_) {
+        pending_bits_ &= kLowWordBits;
+      }
+      pending_word_ = scanned_words_;
+      scanned_words_ += kWordsPerRepeat;
+    }
+    for (; (pending_bits_ & 1) == 0; pending_bits_ >>= 1) {
+      ++pending_word_;
+    }
+    pending_bits_ >>= 1;
+    word = pending_word_++;
+    return true;
+  }
+
+  __aicore__ inline bool load_next_window() {
+    const uint32_t remaining = total_words_ - window_start_ - window_words_;
+    if (remaining == 0) {
+      return false;
+    }
+    window_start_ += window_words_;
+    window_words_ = remaining < kWindowWords ? remaining : kWindowWords;
+    scanned_words_ = 0;
+
+    const DataCopyExtParams copy(1, static_cast<uint32_t>(window_words_ * sizeof(uint32_t)), 0, 0, 0);
+    synchronize<HardEvent::S_MTE2>(*pipe_);
+    DataCopyPad(window_, slots_[window_start_], copy, DataCopyPadExtParams<uint32_t>());
+    synchronize<HardEvent::MTE2_V>(*pipe_);
+    mark_owned_words();
+    synchronize<HardEvent::V_S>(*pipe_);
+    return true;
+  }
+
+  // owner = floor(cores * frac(group * 0.618...)), in 16-bit fixed point. The golden ratio spreads
+  // consecutive and strided groups evenly, and A2/A3 have no integer division for a remainder.
+  __aicore__ inline void mark_owned_words() {
+    constexpr int32_t kGoldenRatio = 40503;
+    constexpr uint32_t kFractionBits = 16;
+    constexpr uint32_t kGroupBits = 15;  // any more and the product could overflow
+    const LocalTensor<int32_t> owner = owner_buffer_.Get<int32_t>();
+    const LocalTensor<uint32_t> unsigned_owner = owner_buffer_.Get<uint32_t>();
+    const LocalTensor<int32_t> sign = sign_buffer_.Get<int32_t>();
+    const int32_t words = static_cast<int32_t>(window_words_);
+
+    // Compares reads whole repeats, so the last one is filled up with "no core".
+    const uint32_t padded_words = round_up(window_words_, kWordsPerRepeat);
+    Duplicate(owner[padded_words - kWordsPerRepeat], -1, kWordsPerRepeat);
+    ShiftRight(sign, window_buffer_.Get<int32_t>(), 31, words);
+    PipeBarrier<PIPE_V>();
+    ShiftLeft(unsigned_owner, window_, 32 - kGroupBits - kGroupShift, words);
+    PipeBarrier<PIPE_V>();
+    ShiftRight(unsigned_owner, unsigned_owner, 32 - kGroupBits, words);
+    PipeBarrier<PIPE_V>();
+    Muls(owner, owner, kGoldenRatio, words);
+    PipeBarrier<PIPE_V>();
+    ShiftLeft(unsigned_owner, unsigned_owner, 32 - kFractionBits, words);
+    PipeBarrier<PIPE_V>();
+    ShiftRight(unsigned_owner, unsigned_owner, 32 - kFractionBits, words);
+    PipeBarrier<PIPE_V>();
+    Muls(owner, owner, static_cast<int32_t>(GetBlockNum()), words);
+    PipeBarrier<PIPE_V>();
+    ShiftRight(unsigned_owner, unsigned_owner, kFractionBits, words);
+    PipeBarrier<PIPE_V>();
+    // Under DCP most slots are -1. Left with an owner, they would all queue at one scalar unit.
+    Or(as_bits(owner), as_bits(owner), as_bits(sign), 2 * words);
+    PipeBarrier<PIPE_V>();
+    Compares(owned_buffer_.Get<uint8_t>(), owner, static_cast<int32_t>(GetBlockIdx()), CMPMODE::EQ,
+             padded_words);
+  }
+
+  TPipe* pipe_ = nullptr;
+  GlobalTensor<uint32_t> slots_;
+  TBuf<TPosition::VECIN> window_buffer_;
+  TBuf<TPosition::VECCALC> owner_buffer_;
+  TBuf<TPosition::VECCALC> sign_buffer_;
+  TBuf<TPosition::VECCALC> owned_buffer_;
+  LocalTensor<uint32_t> window_;
+  LocalTensor<uint64_t> owned_;
+
+  uint32_t num_slots_ = 0;
+  bool is_int64_ = false;
+  uint32_t total_words_ = 0;
+  uint32_t window_start_ = 0;
+  uint32_t window_words_ = 0;
+  uint32_t scanned_words_ = 0;  // within the window
+  uint64_t pending_bits_ = 0;   // owned words not yet yielded; bit 0 stands for pending_word_
+  uint32_t pending_word_ = 0;
+};
+
+}  // namespace ascend_sfa

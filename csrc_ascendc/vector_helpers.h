@@ -1,0 +1,62 @@
+// Small pieces that the AscendC API leaves to its caller.
+#pragma once
+
+#include "kernel_operator.h"
+#include "launch.h"
+
+namespace ascend_sfa {
+
+using namespace AscendC;
+
+// A vector instruction handles 256 bytes a repeat.
+constexpr uint32_t kWordsPerRepeat = 64;
+constexpr uint32_t kWordsPerBlock = kBlockBytes / sizeof(uint32_t);
+
+// While the vector unit works on one buffer of a queue, a copy fills or drains the other.
+constexpr uint8_t kQueueBuffers = 2;
+
+__aicore__ inline uint32_t round_up(uint32_t value, uint32_t multiple) {
+  return (value + multiple - 1) / multiple * multiple;
+}
+
+// Makes the second pipe that `event` names wait for all work issued so far on the first.
+template <HardEvent event>
+__aicore__ inline void synchronize(TPipe& pipe) {
+  const int32_t id = static_cast<int32_t>(pipe.FetchEventID(event));
+  SetFlag<event>(id);
+  WaitFlag<event>(id);
+}
+
+// A2/A3 have bitwise instructions for 16-bit lanes only.
+template <typename T>
+__aicore__ inline LocalTensor<uint16_t> as_bits(const LocalTensor<T>& tensor) {
+  return tensor.template ReinterpretCast<uint16_t>();
+}
+
+// Copies a slice that starts at any element, where ordinary operands start on a block boundary.
+template <typename T, uint32_t kMaxCount>
+class SliceCopier {
+ public:
+  __aicore__ inline void init(TPipe& pipe) {
+    pipe.InitBuffer(offsets_buffer_, kMaxCount * sizeof(uint32_t));
+    offsets_ = offsets_buffer_.Get<uint32_t>();
+    for (uint32_t i = 0; i < kMaxCount; ++i) {
+      offsets_.SetValue(i, i * kElementBytes);
+    }
+    synchronize<HardEvent::S_V>(pipe);
+  }
+
+  // dst[0 : count] = src[first : first + count]
+  __aicore__ inline void copy(const LocalTensor<T>& dst, const LocalTensor<T>& src, uint32_t first,
+                              uint32_t count) {
+    Gather(dst, src, offsets_, first * kElementBytes, count);
+  }
+
+ private:
+  static constexpr uint32_t kElementBytes = sizeof(T);
+
+  TBuf<TPosition::VECCALC> offsets_buffer_;
+  LocalTensor<uint32_t> offsets_;
+};
+
+}  // namespace ascend_sfa

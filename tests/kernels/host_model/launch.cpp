@@ -1,0 +1,56 @@
+// Runs a kernel on each core in turn and checks what it leaves behind.
+#include <algorithm>
+#include <cstdarg>
+#include <cstdio>
+
+#include "machine.h"
+
+namespace host_model {
+
+Counts counts;
+
+namespace {
+uint32_t running_core = 0;
+uint32_t launched_cores = 0;
+}  // namespace
+
+uint32_t core_index() { return running_core; }
+
+uint32_t core_count() { return launched_cores; }
+
+void fail(const char* format, ...) {
+  Violation violation;
+  const int prefix = std::snprintf(violation.message, sizeof violation.message, "core %u, %s: ",
+                                   running_core, current.name);
+  va_list arguments;
+  va_start(arguments, format);
+  std::vsnprintf(violation.message + prefix, sizeof violation.message - prefix, format, arguments);
+  va_end(arguments);
+  throw violation;
+}
+
+void run_on_cores(uint32_t cores, void (*kernel)(void*), void* arguments) {
+  counts = {};
+  launched_cores = cores;
+  running_core = 0;
+  current.name = "launch";
+  if (cores == 0) fail("a launch needs at least one core");
+
+  for (; running_core < cores; ++running_core) {
+    reset_pipes();
+    reset_buffers();
+    reset_unified_buffer();
+    const uint64_t bytes_before = counts.output_bytes;
+
+    kernel(arguments);
+
+    current.name = "end of kernel";
+    drain_queues();
+    check_no_flag_is_left();
+    const uint64_t bytes = counts.output_bytes - bytes_before;
+    counts.writing_cores += bytes > 0;
+    counts.busiest_core_output_bytes = std::max(counts.busiest_core_output_bytes, bytes);
+  }
+}
+
+}  // namespace host_model

@@ -1,0 +1,151 @@
+// The modelled vector core, without types. kernel_operator.h puts the vendor's API on top.
+//
+// Cores run one after another and instructions in program order. Whether the hardware would be
+// free to reorder two accesses is decided from the flags and barriers between them.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+namespace host_model {
+
+constexpr uint32_t kBlockBytes = 32;
+constexpr uint32_t kRepeatBytes = 256;
+
+struct Violation {
+  char message[400];
+};
+
+// Throws a Violation that names the core and the instruction being run.
+[[noreturn]] __attribute__((format(printf, 1, 2))) void fail(const char* format, ...);
+
+// launch.cpp
+
+struct Counts {
+  uint64_t input_bytes;  // the slots aside
+  uint64_t slot_bytes;
+  uint64_t output_bytes;
+  uint64_t input_copies;  // the slots aside
+  uint64_t output_copies;
+  uint64_t writing_cores;
+  uint64_t busiest_core_output_bytes;
+  uint64_t busiest_core_scalar_reads;
+  uint64_t ub_bytes;
+  uint64_t serial_allocations;  // AllocTensor calls that wait for the queue's latest FreeTensor
+};
+extern Counts counts;
+
+void run_on_cores(uint32_t cores, void (*kernel)(void*), void* arguments);
+uint32_t core_index();
+uint32_t core_count();
+
+// pipes.cpp
+
+enum Pipe : uint8_t { kScalar, kVector, kLoad, kStore, kPipeCount };
+
+struct Instruction {
+  Pipe pipe;
+  uint32_t number;  // counts from 1 within the pipe
+  const char* name;
+};
+extern Instruction current;
+
+void reset_pipes();
+void issue(Pipe pipe, const char* name);
+// Whether an earlier instruction is certain to be over when the current one starts.
+bool has_finished(Pipe pipe, uint32_t number);
+const char* pipe_name(Pipe pipe);
+void barrier(Pipe pipe);
+int32_t unused_event_id(Pipe from, Pipe to);
+void set_flag(Pipe from, Pipe to, int32_t id);
+void wait_flag(Pipe from, Pipe to, int32_t id);
+void check_no_flag_is_left();
+
+// buffers.cpp
+
+enum class Position { VECIN, VECOUT, VECCALC };
+
+struct UbRef {
+  int32_t buffer = -1;
+  uint32_t lease = 0;  // which AllocTensor of the buffer this came from
+  uint64_t address = 0;
+};
+
+// A2/A3 have 192 KiB, of which the API keeps 8 for itself. The 950 has more.
+constexpr uint32_t kUbBytes = 184 * 1024;
+
+void reset_buffers();
+UbRef init_buffer(Position position, uint32_t bytes);
+int32_t init_queue(Position position, int32_t depth, uint32_t buffers, uint32_t bytes);
+UbRef alloc_tensor(int32_t queue);
+void enqueue(int32_t queue, UbRef tensor);
+UbRef dequeue(int32_t queue);
+void free_tensor(int32_t queue, UbRef tensor);
+void drain_queues();
+void check_buffer_access(UbRef tensor, uint64_t offset, uint32_t bytes);
+Position position_of(UbRef tensor);
+
+// unified_buffer.cpp
+
+void reset_unified_buffer();
+void check_aligned(UbRef tensor);
+// `in_place` marks a source that coincides with the instruction's destination.
+void read_ub(UbRef tensor, uint64_t offset, uint32_t bytes, void* out, bool in_place = false);
+void write_ub(UbRef tensor, uint64_t offset, uint32_t bytes, const void* data);
+void clobber_ub(UbRef tensor, uint64_t offset, uint32_t bytes);
+void read_scalar(UbRef tensor, uint32_t bytes, void* out);
+void write_scalar(UbRef tensor, uint32_t bytes, const void* data);
+
+// global_memory.cpp
+
+enum class Role { kInput, kSlots, kCache };
+
+struct GmRef {
+  uintptr_t address = 0;
+  uintptr_t end = 0;  // as declared to SetGlobalBuffer
+};
+
+struct CopyShape {
+  uint32_t element_bytes;
+  uint32_t block_count;
+  uint32_t block_bytes;
+  uint64_t gm_gap_bytes;
+  uint64_t ub_gap_blocks;
+};
+
+void reset_global_memory();
+void declare_tensor(Role role, const void* data, uint64_t bytes);
+void copy_in(UbRef dst, GmRef src, const CopyShape& shape);
+void copy_out(GmRef dst, UbRef src, const CopyShape& shape);
+
+// vector_unit.cpp
+
+struct Operand {
+  UbRef tensor;
+  uint32_t element_bytes = 0;  // 0 for an absent source
+  uint32_t block_stride = 1;
+  uint32_t repeat_stride = 8;
+};
+
+// Computes `lanes` results from one repeat of each source, packed without gaps.
+using LaneFunction = void (*)(void* dst, const void* a, const void* b, const void* scalar,
+                              uint32_t lanes);
+
+struct Elementwise {
+  const char* name;
+  LaneFunction function;
+  Operand dst;
+  Operand a = {};
+  Operand b = {};
+  const void* scalar = nullptr;
+};
+
+void run_strided(const Elementwise& instruction, uint64_t mask, int64_t repeats);
+void run_contiguous(Elementwise instruction, int64_t count);
+void reduce_max(UbRef dst, int32_t dst_stride, const Operand& src, int32_t mask, int32_t repeats);
+void broadcast_to_blocks(const Operand& dst, UbRef src, uint32_t repeats);
+void compare_equal(UbRef dst, UbRef src, int32_t value, uint32_t count);
+void gather(UbRef dst, UbRef src, UbRef offsets, uint32_t base, uint32_t element_bytes,
+            uint32_t count);
+
+}  // namespace host_model
