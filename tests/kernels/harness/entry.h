@@ -14,3 +14,6 @@ struct Request {
 
 // Returns null, or the message of the rule that the kernel broke.
 extern "C" const char* run_kernel(const Request* request, host_model::Counts* counts);
+
+// Makes the request's tensors the whole of global memory.
+void declare_tensors(const Request& request);

@@ -1,0 +1,50 @@
+"""What the host model counts: bytes, copies, and how the work is spread."""
+
+import pytest
+import torch
+
+from tests.kernels.cases import make_arguments
+from tests.kernels.host_library import run_in_process
+from tests.kernels.protocol import INDEXER, KERNELS, MAIN
+from tests.kernels.traffic import DCP_PREFILL, DECODE, PREFILL, PREFILLS, count_traffic
+
+pytestmark = pytest.mark.parametrize("kernel", KERNELS)
+
+
+def test_the_counters_on_a_case_small_enough_to_count_by_hand(kernel):
+    # Four live tokens in two runs of slots, and two runs of evenly spaced tokens.
+    slots = torch.tensor([4, -1, 5, -1, 6, 9], dtype=torch.int32)
+    counts = run_in_process(kernel, make_arguments(kernel, slots, 16), cores=3)
+
+    assert counts.slot_bytes == 3 * 6 * 4
+    assert (counts.input_bytes, counts.output_bytes, counts.input_copies, counts.output_copies) == {
+        INDEXER: (4 * 256, 4 * 130, 2, 4),
+        MAIN: (4 * 1152, 4 * 656, 4, 2),
+    }[kernel]
+    assert counts.writing_cores == 1
+
+
+@pytest.mark.parametrize("workload", PREFILLS, ids=str)
+@pytest.mark.parametrize("cores", [1, 48])
+def test_a_prefill_moves_the_least_bytes_in_few_copies(kernel, workload, cores):
+    traffic = count_traffic(kernel, workload, cores)
+    assert 1 <= traffic.byte_ratio <= 1.05
+    assert traffic.copies_per_token <= 0.1
+
+
+def test_a_decode_moves_the_least_bytes(kernel):
+    assert 1 <= count_traffic(kernel, DECODE).byte_ratio <= 1.05
+
+
+def test_a_prefill_is_double_buffered_and_spread_over_all_cores(kernel):
+    traffic = count_traffic(kernel, PREFILL, cores=48)
+    assert traffic.counts.serial_allocations == 0
+    assert traffic.counts.writing_cores == 48
+    assert traffic.busiest_core_tokens <= 1.5 * 8192 / 48
+
+
+def test_other_ranks_tokens_cost_no_copies_and_no_scalar_work(kernel):
+    traffic = count_traffic(kernel, DCP_PREFILL, cores=48)
+    assert traffic.counts.input_copies <= 0.2 * traffic.live_tokens
+    # A bit for each of the 16,384 words, 64 at a time, and both words of each of its own slots.
+    assert traffic.counts.busiest_core_scalar_reads <= 16384 // 64 + 2 * traffic.busiest_core_tokens
