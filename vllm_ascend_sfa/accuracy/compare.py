@@ -1,6 +1,7 @@
 """Judges an engine's recorded logprobs against transformers. docs/accuracy.md gives the method."""
 
 import math
+import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from statistics import median
@@ -18,9 +19,9 @@ FP32_TOLERANCE = 1e-3
 # An engine rounds in other places than transformers, and in a few more. Twice the error allows for
 # four times as many independent roundings.
 ROUNDING_ALLOWANCE = 2.0
-# The worst stretch is an extreme value, and so varies more between correct runs than the median.
-STRETCH_ALLOWANCE = 3.0
 STRETCH_LENGTH = 16
+# The median of fewer positions varies too much between correct runs; stretches still cover them.
+_MIN_POSITIONS_FOR_MEDIAN = 64
 
 # Each try is a forward pass. A real flip is the near-tie at the mismatch itself, or has one of the
 # smallest margins.
@@ -52,7 +53,7 @@ def _compare_exactly(reference: Reference, recordings: Sequence[Recording]) -> R
         flipped += len(flips & trace.near_ties.keys())
     largest, request, position = _worst(errors)
     measure = Measure("largest error", largest, FP32_TOLERANCE, _place(request, position))
-    return Report((measure, *_sanity(recordings)), _count(errors), near_ties, flipped)
+    return Report((measure, *_sanity(recordings)), len(_pool(errors)), near_ties, flipped)
 
 
 def _follow_ties(reference: Reference, recording: Recording) -> tuple[Trace, set[Choice]]:
@@ -106,22 +107,23 @@ def _compare_with_rounding(
         errors.append(_errors(recording.logprobs, exact))
         expected.append(_errors(candidates, exact))
 
-    worst_stretch, request, position = _worst([_stretch_medians(each) for each in errors])
-    expected_stretch, _, _ = _worst([_stretch_medians(each) for each in expected])
-    measures = (
-        Measure(
-            "median error",
-            _median(errors),
-            max(ROUNDING_ALLOWANCE * _median(expected), FP32_TOLERANCE),
-        ),
-        Measure(
-            "worst stretch",
-            worst_stretch,
-            max(STRETCH_ALLOWANCE * expected_stretch, FP32_TOLERANCE),
-            _place(request, position),
-        ),
-    )
-    return Report((*measures, *_sanity(recordings)), _count(errors))
+    measures = []
+    # Selection adds errors of its own, so one median over both ranges would describe neither.
+    for name, positions in (
+        ("median within top-k", range(reference.index_topk)),
+        ("median beyond top-k", range(reference.index_topk, sys.maxsize)),
+    ):
+        if len(pooled := _pool(errors, positions)) >= _MIN_POSITIONS_FOR_MEDIAN:
+            measures.append(
+                Measure(name, median(pooled), _allow(median(_pool(expected, positions))))
+            )
+
+    # A swap also disturbs the tokens that follow it, so a stretch is held to the errors' tail.
+    ranked = sorted(_pool(expected))
+    tail = ranked[len(ranked) * 95 // 100]
+    worst, request, position = _worst([_stretch_medians(each) for each in errors])
+    measures.append(Measure("worst stretch", worst, _allow(tail), _place(request, position)))
+    return Report((*measures, *_sanity(recordings)), len(_pool(errors)))
 
 
 def _errors(logprobs: Mapping[int, Mapping[int, float]], expected: Tensor) -> Errors:
@@ -169,12 +171,12 @@ def _worst(errors: Sequence[Errors]) -> tuple[float, int, int]:
     )
 
 
-def _median(errors: Sequence[Errors]) -> float:
-    return median(error for each in errors for error in each.values())
+def _pool(errors: Sequence[Errors], positions: range = range(sys.maxsize)) -> list[float]:
+    return [error for each in errors for position, error in each.items() if position in positions]
 
 
-def _count(errors: Sequence[Errors]) -> int:
-    return sum(len(each) for each in errors)
+def _allow(expected_error: float) -> float:
+    return max(ROUNDING_ALLOWANCE * expected_error, FP32_TOLERANCE)
 
 
 def _place(request: int, position: int) -> str:

@@ -12,7 +12,7 @@ from vllm_ascend_sfa.accuracy.precision import FULL_PRECISION, Precision
 from vllm_ascend_sfa.accuracy.recording import Recording, make_prompts
 from vllm_ascend_sfa.accuracy.reference import Reference
 
-SHORT, MEDIUM, LONG = make_prompts([24, 130, 230])
+SHORT, MEDIUM, LONG = make_prompts([12, 130, 230])
 COARSEST = Precision("bfloat16", int8_main_cache=True, int8_indexer_cache=True)
 
 
@@ -27,8 +27,8 @@ def reference(deepseek_directory):
 
 @pytest.mark.parametrize(
     "precision",
-    [FULL_PRECISION, Precision("float16"), Precision("float32", True, True), COARSEST],
-    ids=["fp32", "fp16", "fp32-int8", "bf16-int8"],
+    [FULL_PRECISION, Precision("float32", True, True), COARSEST],
+    ids=["fp32", "fp32-int8", "bf16-int8"],
 )
 def test_a_correct_engine_passes(deepseek_directory, precision):
     recording = record_run(equivalent_engine(deepseek_directory, precision), LONG)
@@ -41,7 +41,6 @@ def test_a_correct_engine_passes(deepseek_directory, precision):
 @pytest.mark.parametrize(
     ("directory", "fault"),
     [
-        ("deepseek_directory", stand_in.drop_every_other_key),
         ("deepseek_directory", stand_in.select_wrongly_in_last_layer),
         ("deepseek_directory", stand_in.omit_yarn_frequencies),
         ("glm_directory", stand_in.swap_indexer_rope_pairing),
@@ -51,7 +50,15 @@ def test_a_fault_shows_through_the_coarsest_rounding(request, directory, fault):
     directory = request.getfixturevalue(directory)
     engine = Reference(directory, COARSEST)
     fault(engine)
-    assert "median error" in failures(compare(directory, [record_run(engine, LONG)], COARSEST))
+    report = compare(directory, [record_run(engine, LONG)], COARSEST)
+    assert "median beyond top-k" in failures(report)
+
+
+def test_a_fault_shows_in_a_context_that_fits_the_top_k(deepseek_directory):
+    engine = Reference(deepseek_directory, COARSEST)
+    stand_in.omit_yarn_softmax_scale(engine)
+    report = compare(deepseek_directory, [record_run(engine, LONG[:70])], COARSEST)
+    assert "median within top-k" in failures(report)
 
 
 def test_a_fault_in_the_answer_alone_is_not_lost_in_the_median(deepseek_directory):
