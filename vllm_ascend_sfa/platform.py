@@ -23,6 +23,8 @@ class AscendSFAPlatform(Platform):
     dispatch_key = _device.dispatch_key
     dist_backend = _device.dist_backend
     device_control_env_var = _device.visible_devices_variable
+    ray_device_key = _device.ray_resource
+    ray_noset_device_env_vars = _device.ray_noset_variables
     simple_compile_backend = "eager"
 
     @property
@@ -60,6 +62,11 @@ class AscendSFAPlatform(Platform):
         from vllm_ascend_sfa.options import configure
 
         configure(vllm_config)
+
+    @classmethod
+    def check_and_update_config(cls, vllm_config: "VllmConfig") -> None:
+        graph_mode = vllm_config.compilation_config.cudagraph_mode
+        _device.prepare_environment(graphs=graph_mode.has_full_cudagraphs())
 
     @classmethod
     def get_decode_cudagraph_capture_grid(cls, max_requests: int) -> list[int]:

@@ -3,9 +3,12 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import torch
+
+if TYPE_CHECKING:
+    from vllm.config import ParallelConfig
 
 HostArguments = Mapping[str, Any]
 
@@ -40,6 +43,16 @@ class Device(ABC):
     visible_devices_variable: ClassVar[str]
     dtypes: ClassVar[tuple[torch.dtype, ...]]  # the first is the default
     pins_memory: ClassVar[bool]
+    ray_resource: ClassVar[str] = ""
+    ray_noset_variables: ClassVar[tuple[str, ...]] = ()
+
+    @abstractmethod
+    def prepare_environment(self, graphs: bool) -> None:
+        """Refuse and default environment variables, before any worker starts."""
+
+    @abstractmethod
+    def index_of_rank(self, parallel: "ParallelConfig", local_rank: int) -> int:
+        """The visible device that a rank runs on."""
 
     @abstractmethod
     def name(self, index: int) -> str: ...

@@ -41,6 +41,12 @@ class CpuDevice(Device):
     def __init__(self) -> None:
         self._graph_pool = BufferPool()
 
+    def prepare_environment(self, graphs: bool) -> None:
+        """The CPU runs under any."""
+
+    def index_of_rank(self, parallel: object, local_rank: int) -> int:
+        return local_rank
+
     def name(self, index: int) -> str:
         return "CPU"
 

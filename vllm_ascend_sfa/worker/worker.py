@@ -10,6 +10,7 @@ from vllm.v1.worker.worker_base import CompilationTimes
 
 from vllm_ascend_sfa.attention.layer import AttentionLayer
 from vllm_ascend_sfa.device import current_device
+from vllm_ascend_sfa.device.connections import connect_groups
 from vllm_ascend_sfa.errors import ConfigurationError
 from vllm_ascend_sfa.indexer.layer import IndexerLayer
 from vllm_ascend_sfa.layers import register_layers
@@ -37,6 +38,8 @@ class AscendSFAWorker(Worker):
         register_layers()
         # A few of vLLM's helpers are decorated with torch.compile, whatever the compilation mode.
         torch.compiler.set_stance("force_eager")
+        # vLLM's process groups take the local rank for the index of a plugin's device.
+        self.local_rank: int = device.index_of_rank(self.parallel_config, self.local_rank)
         self.device = device.activate(self.local_rank)
         init_worker_distributed_environment(
             self.vllm_config,
@@ -47,6 +50,8 @@ class AscendSFAWorker(Worker):
         )
         set_random_seed(self.model_config.seed)
         self._init_workspace_and_model_runner()
+        pipeline = self.model_runner.pp_handler
+        connect_groups(self.device, pipeline.broadcast_group if pipeline else None)
 
     def load_model(self, *, load_dummy_weights: bool = False) -> None:
         super().load_model(load_dummy_weights=load_dummy_weights)
