@@ -69,6 +69,12 @@ class AscendSFAPlatform(Platform):
         _device.prepare_environment(graphs=graph_mode.has_full_cudagraphs())
 
     @classmethod
+    def validate_request(cls, processed_inputs: Any, params: Any) -> None:
+        from vllm_ascend_sfa.worker.kernels.limits import check_sampling_limits
+
+        check_sampling_limits(params)
+
+    @classmethod
     def get_decode_cudagraph_capture_grid(cls, max_requests: int) -> list[int]:
         """Powers of two, then steps of 32: every graph takes streams, and an NPU has few."""
         sizes = {1, 2, 4, 8, 16, *range(32, max_requests, 32), max_requests}

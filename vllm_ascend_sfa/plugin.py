@@ -21,7 +21,7 @@ def register_platform() -> str | None:
     try:
         device, reason = choose_device()
     except ConfigurationError:
-        # vLLM would log this and carry on with no platform. Importing ours raises it again, for good.
+        # vLLM would log this and carry on without a platform. Importing ours raises it again.
         return _PLATFORM
     if "ascend" in other_platform_plugins():
         logger.warning(

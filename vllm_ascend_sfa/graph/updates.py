@@ -25,7 +25,7 @@ class CapturedGraph:
     context_bucket: int
     task_owners: list[UpdateSource] = field(default_factory=list)
     bucket_owners: set[UpdateSource] = field(default_factory=set)
-    """Backends whose context bound is frozen at `context_bucket`. Without any, it does not apply."""
+    """Backends whose context bound is frozen at `context_bucket`, if there are any."""
 
     @contextmanager
     def capture(self) -> Iterator[None]:

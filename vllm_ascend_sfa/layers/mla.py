@@ -42,7 +42,7 @@ class SparseMLA(MultiHeadLatentAttentionWrapper):
         self.skip_topk = skip_topk
         self.mla_attn = AttentionLayer(f"{prefix}.attn", config, self._ops, num_heads, scale)
         if (indexer := mla_modules.indexer) is not None:
-            # vLLM's indexer is not pluggable. Its weights stay, and ours takes over its cache's name.
+            # vLLM's indexer is not pluggable. Its weights stay, and our cache replaces its own.
             cache = IndexerLayer(indexer.k_cache.prefix, config, self._ops)
             indexer.k_cache = indexer.indexer_op.k_cache = cache
 

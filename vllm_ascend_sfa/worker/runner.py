@@ -22,7 +22,7 @@ class AscendSFAModelRunner(GPUModelRunner):
 
     def initialize_kv_cache(self, *args: Any, **kwargs: Any) -> None:
         super().initialize_kv_cache(*args, **kwargs)
-        # vLLM copies a block by copying its row in each of these, and a block has one in each plane.
+        # vLLM copies a block as one row of each of these, so every plane must be listed.
         self.kv_caches = [
             pages for layer in self.cache_layers(CacheLayer) for pages in layer.pages()
         ]

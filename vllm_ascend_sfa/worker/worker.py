@@ -61,7 +61,7 @@ class AscendSFAWorker(Worker):
     def determine_available_memory(self) -> int:
         if self.cache_config.kv_cache_memory_bytes:
             return self.cache_config.kv_cache_memory_bytes
-        profile = profile_memory(self.model_runner, current_device())
+        profile = self.profiled_memory = profile_memory(self.model_runner, current_device())
         if profile.for_caches <= 0 and self.cache_config.num_gpu_blocks_override is None:
             raise ConfigurationError(
                 "--gpu-memory-utilization",

@@ -1,0 +1,95 @@
+"""Real engines for the tests, on whichever device is there."""
+
+from contextlib import contextmanager
+
+import pytest
+
+# vLLM forks its workers, so what is imported here is imported only once for all engines.
+import vllm.model_executor.models.deepseek_v2
+import vllm.v1.engine.core  # noqa: F401
+from vllm import LLM
+from vllm.platforms import current_platform
+
+import vllm_ascend_sfa.worker.worker  # noqa: F401
+from vllm_ascend_sfa.accuracy.compare import compare
+from vllm_ascend_sfa.accuracy.precision import Precision
+from vllm_ascend_sfa.accuracy.recording import make_prompts, prompt_lengths, run_engine
+
+ON_CPU = current_platform.device_type == "cpu"
+TOP_K = 96
+INT8_MAIN = {"kv_cache_dtype": "int8"}
+INT8_INDEXER = {"attention_config": {"indexer_kv_dtype": "int8"}}
+INT8_CACHES = INT8_MAIN | INT8_INDEXER
+
+_DEFAULTS = {
+    "dtype": "float32" if ON_CPU else "bfloat16",
+    "max_model_len": 1024,
+    # Fewer seats than prompts and a budget below the longest give chunked and mixed batches.
+    "max_num_seqs": 4,
+    "max_num_batched_tokens": 200,
+    "num_gpu_blocks_override": 48,
+    "worker_extension_cls": "tests.e2e.probes.WorkerProbes",
+}
+
+
+def layout(tp=1, pcp=1, dcp=1, ep=False, interleave=1):
+    return {
+        "tensor_parallel_size": tp,
+        "prefill_context_parallel_size": pcp,
+        "decode_context_parallel_size": dcp,
+        "enable_expert_parallel": ep,
+        "cp_kv_cache_interleave_size": interleave,
+    }
+
+
+def engine_args(**overrides):
+    """The tests' defaults. Skips the test on a machine with too few cards."""
+    args = _DEFAULTS | overrides
+    if not ON_CPU:
+        from vllm_ascend_sfa.device.npu import device_count
+
+        ranks = 1
+        for kind in ("tensor", "prefill_context", "pipeline", "data"):
+            ranks *= args.get(f"{kind}_parallel_size", 1)
+        if ranks > device_count():
+            pytest.skip(f"needs {ranks} cards")
+    return args
+
+
+@contextmanager
+def engine(model, **overrides):
+    """A running `LLM` whose caches hold NaN wherever nothing has been written."""
+    llm = LLM(model=str(model), **engine_args(**overrides))
+    try:
+        llm.collective_rpc("poison_caches")
+        yield llm
+    finally:
+        llm.llm_engine.engine_core.shutdown()
+
+
+def config_of(llm):
+    return llm.llm_engine.vllm_config
+
+
+def standard_prompts(llm):
+    """From one token to several times the top-k, and past one block on every DCP rank."""
+    config = config_of(llm)
+    dcp_size = config.parallel_config.decode_context_parallel_size
+    return make_prompts(prompt_lengths(TOP_K, config.cache_config.block_size, dcp_size))
+
+
+def judge(llm, recordings):
+    """The comparison with transformers, at the bounds for this engine's precision."""
+    return compare(config_of(llm).model_config.model, recordings, Precision.of_engine(llm))
+
+
+def replays(llm):
+    """The fewest graph replays of any rank so far."""
+    return min(rank["graph_replays"] for rank in llm.collective_rpc("sfa_report"))
+
+
+def assert_matches_transformers(llm, prompts=None, **run_options):
+    recordings = run_engine(llm, prompts or standard_prompts(llm), **run_options)
+    report = judge(llm, recordings)
+    assert report.passed, f"\n{report}"
+    return recordings

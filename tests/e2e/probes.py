@@ -1,0 +1,91 @@
+"""Methods added to every worker, for `collective_rpc`. They return plain data."""
+
+import dataclasses
+
+import torch
+
+from vllm_ascend_sfa.attention.layer import AttentionLayer
+from vllm_ascend_sfa.indexer.layer import IndexerLayer
+from vllm_ascend_sfa.indexer.metadata import AscendSFAIndexerMetadataBuilder
+from vllm_ascend_sfa.paged.layer import CacheLayer
+
+_KINDS = {"main": AttentionLayer, "indexer": IndexerLayer}
+# Every float type reads all ones as NaN, and so do the int8 caches, through their scales.
+_POISON = 0xFF
+
+
+def _rows(layer):
+    """A layer's planes side by side, as [slots, bytes per token]."""
+    return torch.cat([plane.flatten(0, 1).view(torch.uint8) for plane in layer.kv_cache], 1).cpu()
+
+
+class WorkerProbes:
+    def _layers(self, kind):
+        return self.model_runner.cache_layers(_KINDS[kind])
+
+    @torch.inference_mode()
+    def poison_caches(self):
+        for layer in self.model_runner.cache_layers(CacheLayer):
+            for plane in layer.kv_cache:
+                plane.view(torch.uint8).fill_(_POISON)
+
+    def memory_profile(self):
+        return self.profiled_memory._asdict()
+
+    def cache_bytes(self, kind):
+        """The bytes that each cache of this kind takes, by layer name."""
+        return {
+            layer.layer_name: sum(plane.nbytes for plane in layer.kv_cache)
+            for layer in self._layers(kind)
+        }
+
+    def written_rows(self, kind):
+        """The first layer's rows that no longer hold poison: [(slot, bytes as hex)]."""
+        rows = _rows(self._layers(kind)[0])
+        written = (rows != _POISON).any(1).nonzero().flatten().tolist()
+        return [(slot, rows[slot].numpy().tobytes().hex()) for slot in written]
+
+    def record_picks(self):
+        """Start keeping the top-k of every eager step."""
+        self._picks = {}
+
+        def keep(layer, arguments, result):
+            self._picks.setdefault(layer.layer_name, []).extend(arguments[3].tolist())
+
+        self._hooks = [layer.register_forward_hook(keep) for layer in self._layers("indexer")]
+
+    def recorded_picks(self):
+        for hook in self._hooks:
+            hook.remove()
+        return self._picks
+
+    @torch.inference_mode()
+    def plant_fault(self, name):
+        """Swap in a faulty indexer builder and capture again. None puts the real one back."""
+        runner = self.model_runner
+        for groups in runner.attn_groups:
+            for builder in (builder for group in groups for builder in group.metadata_builders):
+                if isinstance(builder, AscendSFAIndexerMetadataBuilder):
+                    vars(builder).pop("build", None)
+                    if name:
+                        builder.build = _faulty(builder.build, _FAULTS[name])
+        runner.cudagraph_manager.release_graphs()
+        runner.capture_model()
+
+
+def _faulty(build, fault):
+    def faulty_build(common_prefix_len, common_attn_metadata, **options):
+        metadata = build(common_prefix_len, common_attn_metadata, **options)
+        return dataclasses.replace(metadata, **fault(metadata, common_attn_metadata))
+
+    return faulty_build
+
+
+_FAULTS = {
+    "dcp_local_slots": lambda metadata, common: {
+        "slots": common.slot_mapping[: metadata.slots.shape[0]]
+    },
+    "fresh_tensor": lambda metadata, common: {
+        "batch": metadata.batch._replace(key_lens=metadata.batch.key_lens.clone())
+    },
+}

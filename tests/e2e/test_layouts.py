@@ -1,0 +1,65 @@
+"""Every layout computes what transformers does. One engine serves all the tests of a layout."""
+
+import pytest
+
+from tests.e2e.engines import (
+    assert_matches_transformers,
+    config_of,
+    engine,
+    layout,
+    replays,
+    standard_prompts,
+)
+from vllm_ascend_sfa.accuracy.recording import NEW_TOKENS, make_prompts
+
+V32, GLM = "deepseek_v32", "glm_moe_dsa"
+LAYOUTS = {
+    "v32-one-rank": (V32, layout()),
+    "glm-one-rank": (GLM, layout()),
+    "v32-tp4-dcp4": (V32, layout(tp=4, dcp=4)),
+    "glm-tp4-dcp4": (GLM, layout(tp=4, dcp=4, interleave=128)),
+    "v32-tp2-pcp2-dcp4-ep": (V32, layout(tp=2, pcp=2, dcp=4, ep=True, interleave=128)),
+    "glm-tp2-pcp2-dcp4-ep": (GLM, layout(tp=2, pcp=2, dcp=4, ep=True)),
+    "v32-pcp2": (V32, layout(pcp=2)),
+    "glm-pcp2": (GLM, layout(pcp=2)),
+}
+
+
+@pytest.fixture(scope="module", params=LAYOUTS)
+def llm(request, checkpoint):
+    architecture, parallel = LAYOUTS[request.param]
+    with engine(checkpoint(architecture), **parallel) as running:
+        yield running
+
+
+def test_logprobs_match_transformers_with_graphs_replaying(llm):
+    before = replays(llm)
+    assert_matches_transformers(llm)
+    assert replays(llm) - before >= NEW_TOKENS - 1
+
+
+def test_scenario_14_one_token_chunks_are_prefills(llm):
+    """With a budget of 200, these leave chunks of one to three tokens beside decodes."""
+    assert_matches_transformers(llm, make_prompts([199, 201, 1, 2, 3], seed=1), new_tokens=4)
+
+
+def test_a_cached_prefix_gives_the_same_answer(llm):
+    prefix = standard_prompts(llm)[-1]
+    llm.generate({"prompt_token_ids": prefix}, use_tqdm=False)
+    prompt = prefix[:-20] + make_prompts([30], seed=2)[0]
+    page = 128 * config_of(llm).parallel_config.decode_context_parallel_size
+
+    (output,) = llm.generate({"prompt_token_ids": prompt}, use_tqdm=False)
+    assert output.num_cached_tokens == (len(prefix) - 20) // page * page > 0
+    assert_matches_transformers(llm, [prompt], new_tokens=4, prompt_logprobs=False)
+
+
+def test_the_main_cache_is_sharded_and_the_indexer_cache_is_whole(llm):
+    config = config_of(llm)
+    dcp_size = config.parallel_config.decode_context_parallel_size
+    capacity = config.cache_config.num_gpu_blocks * 128 * dcp_size
+    value_bytes = config.model_config.dtype.itemsize
+    for rank in llm.collective_rpc("cache_bytes", args=("main",)):
+        assert set(rank.values()) == {capacity * 576 * value_bytes // dcp_size}
+    for rank in llm.collective_rpc("cache_bytes", args=("indexer",)):
+        assert set(rank.values()) == {capacity * 128 * value_bytes}

@@ -1,0 +1,94 @@
+"""Model variants, 16-bit engines and cache sizing."""
+
+import pytest
+from vllm import SamplingParams
+
+from tests.e2e.engines import (
+    ON_CPU,
+    assert_matches_transformers,
+    config_of,
+    engine,
+    layout,
+    replays,
+)
+from vllm_ascend_sfa.accuracy.recording import make_prompts, run_engine
+from vllm_ascend_sfa.accuracy.reference import Reference
+
+FP32_ONLY = pytest.mark.skipif(not ON_CPU, reason="exact only in fp32, which needs the CPU")
+
+
+def test_scenario_17_layers_that_reuse_topk_need_no_indexer(checkpoint):
+    schedule = {"num_layers": 8, "index_topk_freq": 4, "index_skip_topk_offset": 3}
+    prompts = make_prompts([300])
+    with engine(checkpoint("glm_moe_dsa", **schedule)) as llm:
+        lean = assert_matches_transformers(llm, prompts)
+        (caches,) = llm.collective_rpc("cache_bytes", args=("indexer",))
+    assert sorted(int(name.split(".")[2]) for name in caches) == [0, 1, 2, 6]
+    with engine(checkpoint("glm_moe_dsa", **schedule, ship_unused_indexers=True)) as llm:
+        assert run_engine(llm, prompts) == lean
+
+
+@FP32_ONLY
+@pytest.mark.parametrize("architecture", ["deepseek_v32", "glm_moe_dsa"])
+def test_scenario_19_both_indexer_rope_styles_select_the_right_keys(checkpoint, architecture):
+    model = checkpoint(architecture, index_topk=16)
+    (prompt,) = make_prompts([200])
+    with engine(model, enforce_eager=True) as llm:
+        llm.collective_rpc("record_picks")
+        llm.generate({"prompt_token_ids": prompt}, SamplingParams(max_tokens=1), use_tqdm=False)
+        (picks,) = llm.collective_rpc("recorded_picks")
+        assert replays(llm) == 0
+
+    expected = Reference(model).run(prompt).selected
+    assert len(picks) == 3
+    for name, rows in picks.items():
+        wanted = expected[int(name.split(".")[2])].tolist()
+        assert [set(row) - {-1} for row in rows] == [set(row) - {-1} for row in wanted]
+
+
+@pytest.mark.parametrize("block_size", [16, 64])
+def test_scenario_23_scheduler_and_caches_share_one_block_size(checkpoint, block_size):
+    """Every other engine leaves the flag out, and gets 128."""
+    parallel = layout(pcp=2, dcp=2, interleave=block_size // 4)
+    with engine(checkpoint(), block_size=block_size, **parallel) as llm:
+        assert config_of(llm).cache_config.block_size == block_size
+        assert_matches_transformers(llm, make_prompts([300, 5]))
+
+
+@pytest.mark.parametrize(
+    ("architecture", "dtype", "parallel"),
+    [
+        ("deepseek_v32", "bfloat16", layout(tp=2, dcp=2, ep=True, interleave=16)),
+        ("glm_moe_dsa", "float16", layout()),
+    ],
+)
+def test_16_bit_engines_round_no_more_than_transformers(checkpoint, architecture, dtype, parallel):
+    with engine(checkpoint(architecture), dtype=dtype, **parallel) as llm:
+        assert_matches_transformers(llm)
+        assert replays(llm) > 0
+
+
+def test_the_caches_fill_what_the_memory_profile_leaves(checkpoint):
+    options = {"num_gpu_blocks_override": None, "gpu_memory_utilization": 0.1}
+    with engine(checkpoint(), **options) as llm:
+        (profile,) = llm.collective_rpc("memory_profile")
+        taken, blocks = _cache_bytes(llm), config_of(llm).cache_config.num_gpu_blocks
+        value_bytes = config_of(llm).model_config.dtype.itemsize
+
+    # The indexer's queries, for 200 tokens and 64 heads, are among the activations.
+    assert profile["activations"] >= 200 * 64 * 128 * value_bytes
+    assert profile["workspace"] > 0
+    left = profile["spare"] - profile["activations"] - profile["workspace"] - profile["graphs"]
+    assert 0 <= left - taken < taken / blocks
+
+
+def test_kv_cache_memory_bytes_wins_over_the_profile(checkpoint):
+    options = {"num_gpu_blocks_override": None, "gpu_memory_utilization": 0.001}
+    with engine(checkpoint(), kv_cache_memory_bytes=32 << 20, **options) as llm:
+        taken, blocks = _cache_bytes(llm), config_of(llm).cache_config.num_gpu_blocks
+    assert 0 <= (32 << 20) - taken < taken / blocks
+
+
+def _cache_bytes(llm):
+    sizes = (llm.collective_rpc("cache_bytes", args=(kind,))[0] for kind in ("main", "indexer"))
+    return sum(sum(by_layer.values()) for by_layer in sizes)
