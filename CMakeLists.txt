@@ -38,11 +38,10 @@ set_target_properties(kernels binding PROPERTIES POSITION_INDEPENDENT_CODE ON)
 
 # CANN's compiler does the link, because it adds the runtime that registers and launches kernels.
 add_library(_C SHARED $<TARGET_OBJECTS:kernels> $<TARGET_OBJECTS:binding>)
-set_target_properties(_C PROPERTIES
-  PREFIX ""
-  LINKER_LANGUAGE ASC
-  BUILD_RPATH "$ORIGIN/../torch/lib;$ORIGIN/../torch_npu/lib")
-target_link_options(_C PRIVATE ${gcc_toolchain})
+set_target_properties(_C PROPERTIES PREFIX "" LINKER_LANGUAGE ASC)
+# CANN's link rule ignores CMake's RPATH properties.
+target_link_options(_C PRIVATE ${gcc_toolchain}
+  "-Wl,-rpath,${TORCH_PACKAGE_DIR}/lib:${TORCH_NPU_PACKAGE_DIR}/lib")
 target_link_directories(_C PRIVATE
   "${TORCH_PACKAGE_DIR}/lib" "${TORCH_NPU_PACKAGE_DIR}/lib" "${cann_dir}/lib64")
 target_link_libraries(_C PRIVATE c10 torch_cpu torch_npu ascendcl)

@@ -74,7 +74,8 @@ class SlotScanner {
     window_words_ = remaining < kWindowWords ? remaining : kWindowWords;
     scanned_words_ = 0;
 
-    const DataCopyExtParams copy(1, static_cast<uint32_t>(window_words_ * sizeof(uint32_t)), 0, 0, 0);
+    const uint32_t bytes = static_cast<uint32_t>(window_words_ * sizeof(uint32_t));
+    const DataCopyExtParams copy(1, bytes, 0, 0, 0);
     synchronize<HardEvent::S_MTE2>(*pipe_);
     DataCopyPad(window_, slots_[window_start_], copy, DataCopyPadExtParams<uint32_t>());
     synchronize<HardEvent::MTE2_V>(*pipe_);

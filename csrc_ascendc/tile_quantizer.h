@@ -38,9 +38,9 @@ class TileQuantizer {
 
   // q, as whole numbers in half, the only type that casts to int8. [tiles, 128]
   __aicore__ inline LocalTensor<half> rounded() { return work_.Get<half>(); }
-  // These two hold a value per tile, and the caller may overwrite them.
+  // Per tile, the scale and a 0 or 1. The caller may overwrite both.
   __aicore__ inline LocalTensor<float> scales() { return scales_.Get<float>(); }
-  __aicore__ inline LocalTensor<int32_t> non_finite() { return non_finite_.Get<int32_t>(); }  // 0, 1
+  __aicore__ inline LocalTensor<int32_t> non_finite() { return non_finite_.Get<int32_t>(); }
 
  private:
   static constexpr int32_t kInfinityBits = 0x7F800000;
@@ -129,8 +129,9 @@ class TileQuantizer {
     PipeBarrier<PIPE_V>();
   }
 
-  __aicore__ inline void divide(const LocalTensor<float>& values, const LocalTensor<float>& divisors,
-                                uint64_t mask, uint8_t repeats, const BinaryRepeatParams& strides) {
+  __aicore__ inline void divide(const LocalTensor<float>& values,
+                                const LocalTensor<float>& divisors, uint64_t mask, uint8_t repeats,
+                                const BinaryRepeatParams& strides) {
 #if defined(__NPU_ARCH__) && __NPU_ARCH__ == 3510
     // The 950's default is off by up to 1 ulp and flushes subnormals.
     static constexpr DivConfig kExact = {DivAlgo::PRECISION_0ULP_FTZ_FALSE};

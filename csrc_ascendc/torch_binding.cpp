@@ -45,7 +45,8 @@ void check_main_arguments(const at::Tensor& latent, const at::Tensor& rope, cons
                           at::Tensor& cache) {
   const c10::SymInt tokens = row_count("latent", latent);
   const c10::SymInt capacity = row_count("cache", cache);
-  check_tensor("latent", latent, {tokens, kLatentWidth}, {at::kBFloat16, at::kHalf}, latent.device());
+  check_tensor("latent", latent, {tokens, kLatentWidth}, {at::kBFloat16, at::kHalf},
+               latent.device());
   check_tensor("rope", rope, {tokens, kRopeWidth}, {latent.scalar_type()}, latent.device());
   check_tensor("slots", slots, {tokens}, {at::kInt, at::kLong}, latent.device());
   check_tensor("cache", cache, {capacity, kMainRowBytes}, {at::kChar}, latent.device());

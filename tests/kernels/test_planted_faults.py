@@ -141,6 +141,15 @@ BROKEN_RULES = {
     "two cores in a block of rows": (
         MAIN_FILE, "kGroupShift = 4", "kGroupShift = 0", "same 32-byte block",
     ),
+    "too many blocks in a copy": (
+        MAIN_FILE, "static_cast<uint16_t>(length)", "4096", "blockCount is outside",
+    ),
+    "copy of half an element": (INDEXER_FILE, "(1, scale_bytes,", "(1, 1,", "splits an element"),
+    "too many buffers": (
+        HELPERS, "pipe.InitBuffer(", "for (int i = 0; i < 64; ++i) pipe.InitBuffer(", "64 buffers",
+    ),
+    "destination stride 0": (QUANTIZER, "Params(1, 8)", "Params(0, 8)", "block stride is 0"),
+    "integer overflow": (SCANNER, "kGroupBits = 15", "kGroupBits = 27", "overflows"),
     "slot past the cache": (SCANNER, "slot < num_slots_", "slot <= num_slots_", "out of bounds"),
 }  # fmt: skip
 

@@ -91,15 +91,18 @@ int32_t init_queue(Position position, int32_t depth, uint32_t buffer_count, uint
   const auto index = static_cast<int32_t>(queues.size());
   const bool is_input = position == Position::VECIN;
   queues.push_back({is_input ? kLoad : kVector, is_input ? kVector : kStore,
-                    static_cast<size_t>(depth), static_cast<int32_t>(buffers.size()), buffer_count});
+                    static_cast<size_t>(depth), static_cast<int32_t>(buffers.size()),
+                    buffer_count});
   for (uint32_t i = 0; i < buffer_count; ++i) {
     init_buffer(position, bytes);
     buffers.back().state = State::kFree;
     buffers.back().queue = index;
   }
   uint32_t at_position = 0;
-  for (const Buffer& buffer : buffers) at_position += buffer.queue >= 0 && buffer.position == position;
-  if (at_position > kMaxQueueBuffersPerPosition) fail("a position may have at most 8 queue buffers");
+  for (const Buffer& buffer : buffers) {
+    at_position += buffer.queue >= 0 && buffer.position == position;
+  }
+  if (at_position > kMaxQueueBuffersPerPosition) fail("a position has at most 8 queue buffers");
   return index;
 }
 

@@ -72,7 +72,7 @@ class TBuf {
 
 template <TPosition pos, int32_t depth>
 class TQue {
-  static_assert(pos != TPosition::VECCALC && depth > 0, "only VECIN and VECOUT queues are modelled");
+  static_assert(pos != TPosition::VECCALC && depth > 0, "this kind of queue is not modelled");
 
  public:
   template <typename T>
@@ -146,7 +146,8 @@ void PipeBarrier() {
 }
 
 struct DataCopyExtParams {
-  DataCopyExtParams(uint16_t count, uint32_t len, uint32_t src_stride, uint32_t dst_stride, uint32_t)
+  DataCopyExtParams(uint16_t count, uint32_t len, uint32_t src_stride, uint32_t dst_stride,
+                    uint32_t /*reserved*/)
       : blockCount(count), blockLen(len), srcStride(src_stride), dstStride(dst_stride) {}
 
   uint16_t blockCount;

@@ -45,7 +45,9 @@ uint8_t* visit_blocks(UbRef tensor, uint64_t offset, uint32_t bytes, Visit visit
 
 void record_write(BlockHistory& block) {
   check_ordered(block.writer, block.write, "write");
-  for (Pipe pipe : {kScalar, kVector, kLoad, kStore}) check_ordered(pipe, block.reads[pipe], "read");
+  for (Pipe pipe : {kScalar, kVector, kLoad, kStore}) {
+    check_ordered(pipe, block.reads[pipe], "read");
+  }
   if (is_current(kVector, block.distinct_source_read)) fail("source and destination overlap");
   block.writer = current.pipe;
   block.write = current.number;
@@ -63,7 +65,7 @@ void check_aligned(UbRef tensor) {
 }
 
 void read_ub(UbRef tensor, uint64_t offset, uint32_t bytes, void* out, bool in_place) {
-  const uint8_t* data = visit_blocks(tensor, offset, bytes, [&](BlockHistory& block, uint32_t mask) {
+  const auto* data = visit_blocks(tensor, offset, bytes, [&](BlockHistory& block, uint32_t mask) {
     if (is_current(block.writer, block.write)) fail("source and destination overlap");
     check_ordered(block.writer, block.write, "write");
     if ((block.defined_bytes & mask) != mask) fail("it reads undefined bytes of UB");

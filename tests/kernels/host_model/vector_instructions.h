@@ -66,7 +66,8 @@ namespace detail {
 using namespace host_model;
 
 template <typename T>
-Operand operand(const LocalTensor<T>& tensor, uint32_t block_stride = 1, uint32_t repeat_stride = 8) {
+Operand operand(const LocalTensor<T>& tensor, uint32_t block_stride = 1,
+                uint32_t repeat_stride = 8) {
   return {tensor.ref, sizeof(T), block_stride, repeat_stride};
 }
 
@@ -194,7 +195,8 @@ template <typename T>
 void Max(const LocalTensor<T>& dst, const LocalTensor<T>& src0, const LocalTensor<T>& src1,
          uint64_t mask, const uint8_t repeatTime, const BinaryRepeatParams& params) {
   REQUIRE_TYPE(T, int32_t);
-  detail::binary("Max", LANES(T, T, out = x > y ? x : y), dst, src0, src1, mask, repeatTime, params);
+  detail::binary("Max", LANES(T, T, out = x > y ? x : y), dst, src0, src1, mask, repeatTime,
+                 params);
 }
 
 #if __NPU_ARCH__ == 3510

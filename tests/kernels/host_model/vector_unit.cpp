@@ -57,7 +57,8 @@ bool coincide(const Operand& a, const Operand& b) {
          a.block_stride == b.block_stride && a.repeat_stride == b.repeat_stride;
 }
 
-void run_repeats(const Elementwise& instruction, int64_t repeats, uint32_t mask, uint32_t last_mask) {
+void run_repeats(const Elementwise& instruction, int64_t repeats, uint32_t mask,
+                 uint32_t last_mask) {
   const auto& [name, function, dst, a, b, scalar] = instruction;
   check_repeats(repeats);
   for (const Operand* operand : {&dst, &a, &b}) check_aligned(operand->tensor);
@@ -146,7 +147,7 @@ void gather(UbRef dst, UbRef src, UbRef offsets, uint32_t base, uint32_t element
   for (uint32_t i = 0; i < count; ++i) {
     uint32_t offset, element;
     read_ub(offsets, i * sizeof offset, sizeof offset, &offset);
-    if (base % element_bytes != 0 || offset % element_bytes != 0) fail("an offset splits an element");
+    if (base % element_bytes != 0 || offset % element_bytes != 0) fail("an offset is unaligned");
     read_ub(src, uint64_t{base} + offset, element_bytes, &element);
     write_ub(dst, i * element_bytes, element_bytes, &element);
   }
