@@ -1,10 +1,62 @@
 """The operators for the model that is being built."""
 
-from vllm.config import VllmConfig
+from functools import cache
 
-from vllm_ascend_sfa.ops.contract import Operators
-from vllm_ascend_sfa.ops.selection import portable_operators
+import torch
+from vllm.config import CUDAGraphMode, VllmConfig
+
+from vllm_ascend_sfa.device import current_device
+from vllm_ascend_sfa.device.base import DeviceGraph
+from vllm_ascend_sfa.ops.contract import Operators, Routing
+from vllm_ascend_sfa.ops.selection import OperatorShapes, choose_operators
+from vllm_ascend_sfa.options.formats import indexer_cache_format, main_cache_format
+from vllm_ascend_sfa.options.operators import forced_portable
+
+# The allocator retires a memory pool with its last graph, and the model's graphs still need it.
+_probe_graphs: list[DeviceGraph] = []
 
 
 def operators_for(config: VllmConfig) -> Operators:
-    return portable_operators()
+    """Layers of equal shapes share one choice, so its probes and warnings come once."""
+    uses_graphs = config.compilation_config.cudagraph_mode != CUDAGraphMode.NONE
+    chip = current_device().chip()
+    return _choose(operator_shapes(config), chip, forced_portable(config), uses_graphs)
+
+
+def operator_shapes(config: VllmConfig) -> OperatorShapes:
+    model, parallel = config.model_config.hf_text_config, config.parallel_config
+    dcp, pcp = parallel.decode_context_parallel_size, parallel.prefill_context_parallel_size
+    heads = model.num_attention_heads // parallel.tensor_parallel_size
+    # The MoE ranks divide either the experts or the width of each.
+    moe_ranks = parallel.tensor_parallel_size * pcp * parallel.data_parallel_size
+    expert_shares = moe_ranks if parallel.enable_expert_parallel else 1
+    return OperatorShapes(
+        dtype=config.model_config.dtype,
+        hidden_size=model.hidden_size,
+        heads=heads,
+        dcp_heads=heads * dcp // pcp if dcp > 1 else None,  # PCP ranks hold the same heads
+        indexer_heads=model.index_n_heads,
+        top_k=model.index_topk,
+        block_size=config.cache_config.block_size,
+        main_c8=main_cache_format(config).quantised,
+        indexer_c8=indexer_cache_format(config).quantised,
+        num_experts=model.n_routed_experts,
+        local_experts=-(-model.n_routed_experts // expert_shares),
+        expert_width=model.moe_intermediate_size * expert_shares // moe_ranks,
+        routing=Routing(
+            model.num_experts_per_tok, model.n_group, model.topk_group, model.norm_topk_prob
+        ),
+    )
+
+
+@cache
+def _choose(
+    shapes: OperatorShapes, chip: str | None, forced: frozenset[str], uses_graphs: bool
+) -> Operators:
+    device = torch.device(current_device().type)
+    return choose_operators(shapes, chip, device, forced, _new_probe_graph if uses_graphs else None)
+
+
+def _new_probe_graph() -> DeviceGraph:
+    _probe_graphs.append(current_device().new_graph())
+    return _probe_graphs[-1]

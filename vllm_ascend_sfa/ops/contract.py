@@ -23,6 +23,7 @@ from vllm_ascend_sfa.cache.formats import (
 class Implementation(NamedTuple):
     source: str  # "portable" or "ascend"
     run: Callable[..., Any]
+    reason: str = ""  # why this is not the device's first choice
 
 
 @dataclass(frozen=True)
@@ -72,6 +73,7 @@ class Operators:
 
     def __init__(self, implementations: Mapping[str, Implementation]) -> None:
         self.sources = {name: chosen.source for name, chosen in implementations.items()}
+        self.reasons = {name: each.reason for name, each in implementations.items() if each.reason}
         self._run = {name: chosen.run for name, chosen in implementations.items()}
 
     def rms_norm(self, x: Tensor, weight: Tensor, epsilon: float) -> Tensor:

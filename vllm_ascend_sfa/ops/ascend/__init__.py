@@ -1,0 +1,40 @@
+"""Adapters from the contract to torch_npu's operators and this package's AscendC kernels."""
+
+import importlib
+from collections.abc import Callable
+from typing import Any
+
+from vllm_ascend_sfa.ops.ascend import attention, cache_write, indexer, kernels, moe, norm_rope
+from vllm_ascend_sfa.ops.contract import Implementation
+
+STOCK: dict[str, Callable[..., Any]] = {
+    "rms_norm": norm_rope.rms_norm,
+    "add_rms_norm": norm_rope.add_rms_norm,
+    "rope": norm_rope.rope,
+    "write_rows": cache_write.write_rows,
+    "write_main_c8": cache_write.write_main_c8,
+    "write_indexer_c8": cache_write.write_indexer_c8,
+    "select_topk": indexer.select_topk,
+    "select_topk_c8": indexer.select_topk_c8,
+    "sparse_attention": attention.sparse_attention,
+    "sparse_attention_c8": attention.sparse_attention_c8,
+    "partial_attention": attention.partial_attention,
+    "partial_attention_c8": attention.partial_attention_c8,
+    "route_experts": moe.route_experts,
+    "run_experts": moe.run_experts,
+}
+
+KERNELS: dict[str, Callable[..., Any]] = {
+    "write_main_c8": kernels.write_main_c8,
+    "write_indexer_c8": kernels.write_indexer_c8,
+}
+
+
+def ascend_implementation(name: str) -> Implementation:
+    """Our kernel where there is one, and otherwise stock operators."""
+    importlib.import_module("torch_npu")  # defines torch.ops.npu
+    if name not in KERNELS:
+        return Implementation("ascend", STOCK[name])
+    if problem := kernels.load_kernels():
+        return Implementation("ascend", STOCK[name], f"stock operators serve it, since {problem}")
+    return Implementation("ascend", KERNELS[name])

@@ -1,0 +1,71 @@
+"""The vendor's expert routing and grouped matmul. Expert loads never leave the device."""
+
+import torch
+from torch import Tensor
+
+from vllm_ascend_sfa.ops.contract import Routing
+
+_SIGMOID = 1
+_SUM_OF_BEST_TWO = 1
+_ENDS, _COUNTS = 0, 1
+_UNQUANTISED = -1
+_ROW_OF_EACH_CHOICE = 0
+_ONE_RESULT = 2
+_GROUPS_OF_ROWS = 0
+
+
+def route_experts(logits: Tensor, bias: Tensor, routing: Routing) -> tuple[Tensor, Tensor]:
+    weights, experts, scores = torch.ops.npu.npu_moe_gating_top_k(
+        logits.float(),
+        routing.top_k,
+        bias=bias,
+        k_group=routing.top_groups,
+        group_count=routing.num_groups,
+        group_select_mode=_SUM_OF_BEST_TWO,
+        norm_type=_SIGMOID,
+        out_flag=not routing.renormalise,
+    )
+    # The operator always renormalises sigmoid weights.
+    return (weights if routing.renormalise else scores.gather(1, experts.long())), experts
+
+
+def run_experts(
+    x: Tensor, weights: Tensor, experts: Tensor, gate_up: Tensor, down: Tensor
+) -> Tensor:
+    if not x.numel():
+        return torch.empty_like(x)
+    num_experts, choices = down.shape[0], experts.numel()
+    foreign = experts < 0
+    # Negative ids are not allowed, so another rank's experts become one more, inactive expert.
+    rows, choice_rows, counts, _ = torch.ops.npu.npu_moe_init_routing_v2(
+        x.contiguous(),
+        experts.masked_fill(foreign, num_experts),
+        active_num=choices,
+        expert_num=num_experts + 1,
+        expert_tokens_num_type=_COUNTS,
+        expert_tokens_num_flag=True,
+        quant_mode=_UNQUANTISED,
+        active_expert_range=[0, num_experts],
+        row_idx_type=_ROW_OF_EACH_CHOICE,
+    )
+    rows = torch.ops.npu.npu_swiglu(_grouped_linear(rows, gate_up, counts))
+    rows = _grouped_linear(rows, down, counts)
+
+    # Rows past the counts may hold NaN, which a zero weight would not hide. If any choice is
+    # foreign, the last row is among them: clear it, and let every such choice read it.
+    rows[-1].masked_fill_(foreign.any(), 0.0)
+    choice_rows.masked_fill_(foreign.flatten(), choices - 1)
+    return torch.ops.npu.npu_moe_token_unpermute(rows, choice_rows, probs=weights.to(x.dtype))
+
+
+def _grouped_linear(rows: Tensor, weight: Tensor, counts: Tensor) -> Tensor:
+    """The operator takes a transposed view as it is, so the weights are not copied."""
+    return torch.ops.npu.npu_grouped_matmul(
+        [rows],
+        [weight.mT],
+        group_list=counts,
+        split_item=_ONE_RESULT,
+        group_type=_GROUPS_OF_ROWS,
+        # A list of one count is refused, but it equals the list of ends.
+        group_list_type=_COUNTS if counts.shape[0] > 1 else _ENDS,
+    )[0]

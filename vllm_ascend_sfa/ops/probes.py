@@ -1,0 +1,105 @@
+"""Running an Ascend operator against the portable one, on the device at hand."""
+
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_leaves
+
+from vllm_ascend_sfa.ops.ascend import ascend_implementation
+from vllm_ascend_sfa.ops.ascend.limits import unsupported
+from vllm_ascend_sfa.ops.portable import PORTABLE
+from vllm_ascend_sfa.ops.probe_cases import ProbeCase, probe_cases
+from vllm_ascend_sfa.ops.shapes import OperatorShapes
+
+
+class Graph(Protocol):
+    def capture(self) -> AbstractContextManager[None]: ...
+
+    def replay(self, updates: Sequence[Any]) -> None: ...
+
+
+GraphFactory = Callable[[], Graph]
+
+
+@dataclass(frozen=True)
+class ProbeResult:
+    """Each time is that of one warm call, or None if the probe did not get that far."""
+
+    name: str
+    passed: bool
+    detail: str
+    ascend_seconds: float | None = None
+    portable_seconds: float | None = None
+
+
+def probe_operators(
+    shapes: OperatorShapes, chip: str, device: torch.device, new_graph: GraphFactory | None = None
+) -> Iterator[ProbeResult]:
+    """Probe every operator, for both cache formats, whether or not `shapes` uses it."""
+    for name in PORTABLE:
+        yield probe_operator(name, shapes, chip, device, new_graph)
+
+
+@torch.inference_mode()
+def probe_operator(
+    name: str,
+    shapes: OperatorShapes,
+    chip: str,
+    device: torch.device,
+    new_graph: GraphFactory | None = None,
+) -> ProbeResult:
+    """Compare the two implementations eagerly and then, given `new_graph`, in a replay."""
+    if reason := unsupported(name, shapes, chip):
+        return ProbeResult(name, False, f"not run: {reason}")
+    ascend_seconds = portable_seconds = problem = None
+    stage = ""
+    try:
+        ascend = ascend_implementation(name)
+        # Some operators write into their arguments, so each implementation gets its own.
+        for case, twin in zip(*(probe_cases(name, shapes, device) for _ in range(2)), strict=True):
+            stage = "the portable operator: "
+            expected, portable_seconds = _run(PORTABLE[name], twin, device)
+            stage = ""
+            actual, ascend_seconds = _run(ascend.run, case, device)
+            problem = case.disagreement(actual, expected)
+            if new_graph is not None and not problem:
+                stage = "in a graph: "
+                problem = case.disagreement(_replay(ascend.run, case, new_graph()), expected)
+            if problem:
+                break
+    except Exception as error:
+        problem = f"{type(error).__name__}: {' '.join(str(error).split())}"
+    detail = stage + problem if problem else ascend.reason
+    return ProbeResult(name, not problem, detail, ascend_seconds, portable_seconds)
+
+
+def _run(
+    operator: Callable[..., Any], case: ProbeCase, device: torch.device
+) -> tuple[list[Tensor], float]:
+    synchronize = torch.get_device_module(device).synchronize
+    # The first call loads the operator's binary.
+    operator(*case.arguments)
+    synchronize(device)
+    start = time.perf_counter()
+    returned = operator(*case.arguments)
+    synchronize(device)
+    seconds = time.perf_counter() - start
+    return case.results(returned), seconds
+
+
+def _replay(operator: Callable[..., Any], case: ProbeCase, graph: Graph) -> list[Tensor]:
+    """Capture on other data than the replay's, so that a frozen or skipped launch shows."""
+    first = tree_leaves(case.arguments)[0]
+    data = first.clone()
+    first.neg_()
+    operator(*case.arguments)
+    with graph.capture():
+        returned = operator(*case.arguments)
+    first.copy_(data)
+    graph.replay([])
+    return case.results(returned)

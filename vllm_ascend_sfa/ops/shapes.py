@@ -1,0 +1,63 @@
+"""What the choice of operators depends on, apart from the chip."""
+
+from dataclasses import dataclass
+
+import torch
+
+from vllm_ascend_sfa.ops.contract import Routing
+
+
+@dataclass(frozen=True)
+class OperatorShapes:
+    """A model as one rank sees it."""
+
+    dtype: torch.dtype
+    hidden_size: int
+    heads: int
+    dcp_heads: int | None  # after a decode's query gather, or None without DCP
+    indexer_heads: int
+    top_k: int
+    block_size: int
+    main_c8: bool
+    indexer_c8: bool
+    num_experts: int
+    local_experts: int
+    expert_width: int  # this rank's share of an expert's intermediate size
+    routing: Routing
+
+    @classmethod
+    def typical(cls) -> "OperatorShapes":
+        """DeepSeek-V3.2 in bf16 under TP 16 and DCP 16, with both caches in int8."""
+        return cls(
+            dtype=torch.bfloat16,
+            hidden_size=7168,
+            heads=8,
+            dcp_heads=128,
+            indexer_heads=64,
+            top_k=2048,
+            block_size=128,
+            main_c8=True,
+            indexer_c8=True,
+            num_experts=256,
+            local_experts=256,
+            expert_width=128,
+            routing=Routing(top_k=8, num_groups=8, top_groups=4, renormalise=True),
+        )
+
+    @property
+    def used_operators(self) -> list[str]:
+        main, indexer = ("_c8" if c8 else "" for c8 in (self.main_c8, self.indexer_c8))
+        used = {
+            "rms_norm": True,
+            "add_rms_norm": True,
+            "rope": True,
+            "write_rows": not (self.main_c8 and self.indexer_c8),
+            "write_main_c8": self.main_c8,
+            "write_indexer_c8": self.indexer_c8,
+            f"select_topk{indexer}": True,
+            f"sparse_attention{main}": True,
+            f"partial_attention{main}": self.dcp_heads is not None,
+            "route_experts": True,
+            "run_experts": True,
+        }
+        return [name for name, is_used in used.items() if is_used]
