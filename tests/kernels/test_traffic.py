@@ -32,6 +32,14 @@ def test_a_prefill_moves_the_least_bytes_in_few_copies(kernel, workload, cores):
     assert traffic.copies_per_token <= 0.1
 
 
+def test_a_ragged_start_does_not_split_every_later_run(kernel):
+    # Five stray tokens, then runs of 16 that no batch boundary may cut.
+    starts = [32 * run for run in range(1, 21)]
+    slots = torch.cat([torch.arange(5), *(torch.arange(start, start + 16) for start in starts)])
+    counts = run_in_process(kernel, make_arguments(kernel, slots, 700), cores=1)
+    assert counts.output_copies == 21 * {INDEXER: 2, MAIN: 1}[kernel]
+
+
 def test_a_decode_moves_the_least_bytes(kernel):
     assert 1 <= count_traffic(kernel, DECODE).byte_ratio <= 1.05
 

@@ -4,6 +4,7 @@
 #include <torch_npu/csrc/core/npu/NPUStream.h>
 #include <torch_npu/csrc/framework/OpCommand.h>
 
+#include <cstdio>
 #include <utility>
 #include <vector>
 
@@ -33,13 +34,17 @@ void at_npu::native::OpCommand::RunOpApi(const std::string&, PROC_FUNC task, boo
   task_queue.push_back(std::move(task));
 }
 
-// Runs the queued tasks with `request`'s tensors as global memory. Returns how many there were.
-extern "C" size_t drain_task_queue(const Request* request, uint32_t* cores) {
-  const auto tasks = std::exchange(task_queue, {});
-  for (const auto& task : tasks) {
+// Runs the queued tasks with `request`'s tensors as global memory. Returns how many succeeded.
+extern "C" int drain_task_queue(const Request* request, uint32_t* cores) {
+  int succeeded = 0;
+  for (const auto& task : std::exchange(task_queue, {})) {
     declare_tensors(*request);
-    TORCH_CHECK(task() == 0);
+    try {
+      succeeded += task() == 0;
+    } catch (const host_model::Violation& violation) {
+      std::fputs(violation.message, stderr);
+    }
     *cores = host_model::core_count();
   }
-  return tasks.size();
+  return succeeded;
 }
