@@ -5,7 +5,8 @@ on each request. The runner has nothing to do: vLLM's classes keep their identit
 `BlockTables`, `Sampler` and the rest are constructed as usual.
 
 Every replacement is batched torch that never reads a device tensor on the host, and the number
-of its operations does not depend on the number of requests.
+of its operations does not depend on the number of requests. Draft graphs capture `gumbel_sample`
+and `update_draft_inputs`, so those two take everything that varies from device tensors.
 
 A replacement stands in for the Python function that launches a kernel. It stands in for a method
 where only the object has what torch needs: tensors where the kernel gets addresses, or host-side
@@ -18,7 +19,11 @@ These features launch kernels that have no replacement, so the platform must ref
 - `ModelConfig.enable_trace_replay`
 - `ModelConfig.enable_prompt_embeds`
 - `VllmConfig.lora_config`
-- `VllmConfig.speculative_config`, for the speculators and the rejection sampler
+- `SpeculativeConfig.method` other than "mtp", or any speculator class but `MTPSpeculator`
+- `SpeculativeConfig.use_multi_module_mtp()`: a checkpoint whose draft steps use several layers
+- `SpeculativeConfig.rejection_sample_method` other than "standard": "synthetic", "block", "fly"
+- `SpeculativeConfig.enable_adaptive_verification`
+- `SpeculativeConfig.draft_lm_head_quantization`
 - models with Mamba layers or multi-dimensional RoPE
 
 `KVBlockZeroer` also launches a kernel, unless every cache is bound as a tuple, which it skips.
@@ -33,12 +38,14 @@ from vllm.triton_utils.dispatcher import register_kernels
 from . import (
     bad_words,
     block_tables,
+    draft_inputs,
     grammar,
     inputs,
     logit_bias,
     logits_reports,
     logprobs,
     penalties,
+    rejection,
     request_state,
     sampling,
     staged_writes,
@@ -47,6 +54,7 @@ from . import (
 )
 
 RUNNER_PACKAGE = "vllm.v1.worker.gpu"
+_SPECULATOR = "spec_decode.target_dependent_ar.speculator"
 
 FUNCTIONS: dict[str, Callable[..., Any]] = {
     "cp_utils.prepare_dcp_local_seq_lens": inputs.prepare_dcp_local_seq_lens,
@@ -66,6 +74,11 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "sample.output._compact_sampling_mask_triton": logits_reports.compact_sampling_mask,
     "sample.penalties.bincount": penalties.bincount,
     "sample.prompt_logprob.get_prompt_logprobs_token_ids": logprobs.get_prompt_logprobs_token_ids,
+    "spec_decode.rejection_sampler._flatten_sampled_kernel": rejection.flatten_sampled,
+    "spec_decode.rejection_sampler.gather_draft_sampled": rejection.gather_draft_sampled,
+    f"{_SPECULATOR}._prepare_decode_inputs_kernel": draft_inputs.prepare_decode_inputs,
+    f"{_SPECULATOR}.prepare_prefill_inputs": draft_inputs.prepare_prefill_inputs,
+    f"{_SPECULATOR}.update_draft_inputs": draft_inputs.update_draft_inputs,
     "structured_outputs._apply_grammar_bitmask_kernel": grammar.apply_grammar_bitmask,
 }
 
@@ -83,6 +96,7 @@ METHODS: dict[str, Callable[..., Any]] = {
     "sample.thinking_budget.ThinkingBudgetState.apply_staged_writes": (
         thinking_budget.admit_requests
     ),
+    "spec_decode.rejection_sampler.RejectionSampler._verify": rejection.verify_drafts,
 }
 
 

@@ -14,7 +14,7 @@ _DRAFT_POSITION_OFFSET = 1 << 30
 
 
 def apply_temperature(logits: Tensor, expanded_idx_mapping: Tensor, temperature: Tensor) -> None:
-    logits.div_(_divisor(temperature[expanded_idx_mapping]))
+    logits.div_(temperature_divisor(temperature[expanded_idx_mapping]))
 
 
 def sample_tokens(
@@ -79,14 +79,14 @@ def gumbel_sample(
         seeds = seeds ^ (steps << 32)
 
     if apply_temperature:
-        logits = logits / _divisor(row_temperature)
+        logits = logits / temperature_divisor(row_temperature)
     if is_drafting:
         pos = pos + _DRAFT_POSITION_OFFSET
     noise = gumbel_noise(seeds, pos[: len(reqs)], logits.shape[1], use_fp64)
     return noise.mul_((row_temperature != 0).unsqueeze(1)).add_(logits).argmax(dim=-1)
 
 
-def _divisor(temperature: Tensor) -> Tensor:
+def temperature_divisor(temperature: Tensor) -> Tensor:
     return temperature.masked_fill(temperature == 0, 1).unsqueeze(1)
 
 

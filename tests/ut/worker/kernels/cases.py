@@ -11,6 +11,7 @@ import torch
 from vllm.sampling_params import SamplingParams, StructuredOutputsParams
 from vllm.v1.worker.gpu.block_table import BlockTables, make_slot_mappings
 from vllm.v1.worker.gpu.buffer_utils import StagedWriteTensor
+from vllm.v1.worker.gpu.input_batch import InputBatch, InputBuffers
 
 from tests.ut.worker.kernels.scenario import (
     COMMON_TOKENS,
@@ -18,11 +19,17 @@ from tests.ut.worker.kernels.scenario import (
     MAX_MODEL_LEN,
     VOCAB_SIZE,
     Scenario,
+    buffer_contents,
+    draft_logits_cache,
     int32,
+    rejection_sampler,
 )
 
 RUNNER_PACKAGE = "vllm.v1.worker.gpu"
 WHOLE_SAMPLER = "sample.sampler.Sampler.__call__"
+WHOLE_REJECTION_SAMPLER = "spec_decode.rejection_sampler.RejectionSampler.__call__"
+VERIFY = "spec_decode.rejection_sampler.RejectionSampler._verify"
+SPECULATOR = "spec_decode.target_dependent_ar.speculator"
 CASES = {}
 NUM_SEEDS = {}
 
@@ -39,8 +46,25 @@ def installed(name):
     return pkgutil.resolve_name(f"{RUNNER_PACKAGE}.{name}")
 
 
+def scenario_for(name, seed, num_reqs=8):
+    return Scenario(seed, num_reqs, speculative=name.startswith("spec_decode."))
+
+
 def run_case(name):
-    return [CASES[name](Scenario(seed), installed(name)) for seed in range(NUM_SEEDS[name])]
+    seeds = range(NUM_SEEDS[name])
+    return [CASES[name](scenario_for(name, seed), installed(name)) for seed in seeds]
+
+
+def assert_same(actual, expected):
+    """Integers, dtypes and infinities must agree exactly."""
+    if isinstance(expected, list | tuple):
+        for actual_item, expected_item in zip(actual, expected, strict=True):
+            assert_same(actual_item, expected_item)
+    elif isinstance(expected, torch.Tensor):
+        tolerance = 1e-5 if expected.is_floating_point() else 0
+        torch.testing.assert_close(actual, expected, rtol=tolerance, atol=tolerance)
+    else:
+        assert actual == expected
 
 
 # Staged writes and block tables
@@ -471,9 +495,9 @@ def compact_sampling_mask(s, call):
     return ids, bits, counts
 
 
-@case(WHOLE_SAMPLER)
+@case(WHOLE_SAMPLER, 2)
 def whole_sampler(s, call):
-    mode = ["raw_logprobs", "processed_logprobs", "raw_logits", "processed_logits"][s.seed]
+    mode = ["raw_logits", "processed_logprobs"][s.seed]
     options = [
         {"temperature": 0.8, "top_k": 12, "top_p": 0.95, "logprobs": 1, "presence_penalty": 1.0},
         {"temperature": 0, "logit_bias": {3: 4.0}, "_bad_words_token_ids": [[0], [1, 2]]},
@@ -483,3 +507,169 @@ def whole_sampler(s, call):
     sampler = s.sampler(options, logprobs_mode=mode)
     output = call(sampler, s.logits(s.num_reqs), s.one_token_batch())
     return output.sampled_token_ids, tuple(output.logprobs_tensors), output.num_sampled
+
+
+# Drafting
+
+
+@case(f"{SPECULATOR}.prepare_prefill_inputs", 2)
+def prepare_draft_prefill_inputs(s, call):
+    buffers, states = s.draft_buffers(), s.states
+    batch = s.batch()
+    batch.input_ids = s.integers(100, 200, len(batch.input_ids))
+    if s.seed == 1:  # An idle data-parallel rank; its batch fills every request row.
+        target_buffers = InputBuffers(s.max_reqs, s.max_tokens, CPU)
+        batch = InputBatch.make_dummy(s.max_reqs, s.max_reqs + 2, target_buffers)
+        num_sampled, num_rejected = int32([1] * s.max_reqs), int32([0] * s.max_reqs)
+    else:
+        num_rejected = int32(s.rng.integers(0, s.num_logits))
+        num_rejected[0] = s.num_steps
+        ends_prefill = s.computed + s.query_len >= s.prefill_len
+        num_sampled = (int32(s.num_logits) - num_rejected) * int32(ends_prefill)
+    last_indices, step = s.integers(1, 99, s.max_reqs).long(), torch.tensor(2)
+    upcoming = s.integers(200, 300, *states.next_prefill_tokens.shape)
+    returned = call(
+        last_indices,
+        step,
+        buffers,
+        batch,
+        num_sampled,
+        num_rejected,
+        states.last_sampled_tokens,
+        upcoming,
+        s.max_reqs,
+    )
+    return returned, last_indices, step, buffer_contents(buffers)
+
+
+@case(f"{SPECULATOR}._prepare_decode_inputs_kernel", 2)
+def prepare_draft_decode_inputs(s, call):
+    buffers, sample_positions = s.draft_buffers(), s.integers(0, 99, s.max_reqs).long()
+    target_seq_lens = s.integers(MAX_MODEL_LEN - 2, MAX_MODEL_LEN + 1, s.max_reqs)
+    num_rejected = s.integers(0, 3, s.num_reqs)
+    target_seq_lens[0], num_rejected[0] = MAX_MODEL_LEN, 0
+    call[(s.num_reqs + 1,)](
+        s.states.draft_tokens[: s.num_reqs, 0],
+        s.states.draft_tokens.stride(0),
+        target_seq_lens,
+        num_rejected,
+        buffers.input_ids,
+        buffers.positions,
+        sample_positions,
+        buffers.query_start_loc,
+        buffers.seq_lens,
+        MAX_MODEL_LEN,
+        s.max_reqs,
+        BLOCK_SIZE=1024,
+        ADVANCE_DRAFT_POSITIONS=s.seed == 0,
+    )
+    return sample_positions, buffer_contents(buffers)
+
+
+@case(f"{SPECULATOR}.update_draft_inputs", 3)
+def update_draft_inputs(s, call):
+    step, advances = [(1, True), (s.num_steps - 1, True), (1, False)][s.seed]
+    buffers, sample_positions = s.draft_buffers(), s.integers(0, 99, s.max_reqs).long()
+    next_hidden = s.logits(s.max_tokens, 6).half()
+    call(
+        s.integers(100, 200, s.num_reqs).long(),
+        torch.tensor(step),
+        s.logits(s.num_reqs + 2, 6).half(),
+        s.states.draft_tokens,
+        next_hidden,
+        buffers,
+        sample_positions,
+        s.num_reqs,
+        int32(MAX_MODEL_LEN),
+        s.num_steps,
+        advance_draft_positions=advances,
+    )
+    return s.states.draft_tokens, next_hidden, sample_positions, buffer_contents(buffers)
+
+
+# Verification
+
+
+def plausible_logits(s, input_ids):
+    """Logits under which a row's next input token is sometimes accepted and sometimes not."""
+    logits = s.logits()
+    logits[torch.arange(s.num_rows), input_ids.roll(-1).clamp(min=0)] = s.logits()[:, 0] + 6.5
+    return logits
+
+
+def similar_draft_logits(s, logits, batch):
+    cache = draft_logits_cache(s.max_reqs, s.num_steps, dtype=torch.float16)
+    has_step = batch.expanded_local_pos < s.num_steps
+    index = batch.expanded_idx_mapping[has_step], batch.expanded_local_pos[has_step]
+    cache.values[index] = (logits + s.logits() / 2)[has_step].half()
+    return cache
+
+
+def emitted(sampled, num_sampled):
+    return sampled.masked_fill(torch.arange(sampled.shape[1]) >= num_sampled[:, None], -1)
+
+
+@case("spec_decode.rejection_sampler.gather_draft_sampled", 1)
+def gather_draft_sampled(s, call):
+    batch, prefill_len = s.batch(), s.states.prefill_len.gpu
+    # One request's step starts on its prompt's last token, and another's just after it.
+    prefill_len[s.idx_mapping[[0, 4]]] = int32(s.computed[[0, 4]] + [1, 0])
+    rows = batch.logits_indices, batch.expanded_idx_mapping, batch.expanded_local_pos
+    return call(batch.input_ids, batch.positions, *rows, prefill_len), batch.input_ids
+
+
+@case("spec_decode.rejection_sampler._flatten_sampled_kernel", 1)
+def flatten_sampled(s, call):
+    flat = torch.zeros(s.num_rows, dtype=torch.int64)
+    sampled = s.integers(1, 99, s.num_reqs, s.num_steps + 1).long()
+    num_sampled = int32(s.rng.integers(1, s.num_logits + 1))
+    call[(s.num_reqs,)](flat, sampled, s.num_steps + 1, num_sampled, s.cu_num_logits, num_warps=1)
+    return flat
+
+
+@case(VERIFY, 3)
+def verify_drafts(s, call):
+    mixed = [{"temperature": 0.7}, {}, {"temperature": 1.4}, {"temperature": 0}, {}]
+    options = [[{"temperature": 0}], mixed, mixed][s.seed]
+    sampler = s.sampler(options, use_fp64_gumbel=s.seed == 1)
+    ctx = s.context()
+    ctx.input_ids[2] = -1
+    logits = plausible_logits(s, ctx.input_ids).half()
+    # The first request accepts one draft, and would accept the placeholder if it were token 0.
+    logits[0, ctx.input_ids[1]] = logits[1, 0] = 12
+    processed, sampled, num_sampled = call(
+        rejection_sampler(sampler, s.num_steps),
+        logits,
+        similar_draft_logits(s, logits, ctx) if s.seed == 2 else None,
+        ctx.input_ids,
+        ctx.pos,
+        s.cu_num_logits,
+        s.idx_mapping,
+        s.idx_mapping_np,
+        ctx.expanded_idx_mapping,
+        ctx.expanded_local_pos,
+        ctx.seq_lens_upper_bound_np,
+    )
+    return processed, emitted(sampled, num_sampled), num_sampled
+
+
+@case(WHOLE_REJECTION_SAMPLER, 2)
+def whole_rejection_sampler(s, call):
+    options = [
+        {"temperature": 0.8, "logprobs": 2, "frequency_penalty": 0.5, "repetition_penalty": 1.1},
+        {"temperature": 0, "logit_bias": {1: 2.0}, "presence_penalty": 1.0},
+        {"min_p": 0.02, "logprob_token_ids": [4, 2], "_bad_words_token_ids": [[0, 0], [1, 2]]},
+        {"allowed_token_ids": [0, 1, 2, 9], "min_tokens": 4, "stop_token_ids": [2]},
+    ]
+    sampler = s.sampler(options, logprobs_mode=["raw_logprobs", "processed_logprobs"][s.seed])
+    batch = s.batch()
+    logits = plausible_logits(s, batch.input_ids[batch.logits_indices])
+    cache = similar_draft_logits(s, logits, batch) if s.seed else None
+    logits[2::5, 1::2] = -torch.inf  # A grammar, which the draft knows nothing of.
+    output = call(rejection_sampler(sampler, s.num_steps), logits, batch, cache)
+    tokens = emitted(output.sampled_token_ids, output.num_sampled)
+    # Order and rank are undefined among tokens at -inf, which are never emitted.
+    ids, scores, ranks, *row_starts = output.logprobs_tensors
+    is_masked = scores == -torch.inf
+    ids, ranks = ids.masked_fill(is_masked, -1), ranks.masked_fill(is_masked[:, 0], -1)
+    return tokens, output.num_sampled, output.num_rejected, ids, scores, ranks, row_starts

@@ -36,8 +36,9 @@ class HostPlatform(vllm.platforms.Platform):
 
 
 def complete_interpreter():
-    """Fill the two gaps that keep the interpreter from running vLLM's kernels unchanged."""
+    """Fill the gaps that keep the interpreter from running vLLM's kernels unchanged."""
     libdevice.isnan = lambda values: values != values
+    libdevice.log1p = lambda values: tl.log(1 + values.to(tl.float64)).to(values.dtype)
     patch_language = interpreter._patch_lang_core
 
     def patch_with_tensor_ranges(language, scope):

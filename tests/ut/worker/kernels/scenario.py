@@ -9,6 +9,8 @@ from vllm.sampling_params import SamplingParams
 from vllm.v1.worker.gpu.input_batch import InputBatch, InputBuffers
 from vllm.v1.worker.gpu.sample.logits_processor import LogitsContext
 from vllm.v1.worker.gpu.sample.sampler import Sampler
+from vllm.v1.worker.gpu.spec_decode.draft_logits import DraftLogitsCache
+from vllm.v1.worker.gpu.spec_decode.rejection_sampler import RejectionSampler
 from vllm.v1.worker.gpu.states import RequestState
 
 CPU = torch.device("cpu")
@@ -25,24 +27,47 @@ def starts_of(lengths):
     return np.concatenate(([0], np.cumsum(lengths)))
 
 
+def buffer_contents(buffers):
+    return buffers.input_ids, buffers.positions, buffers.query_start_loc, buffers.seq_lens
+
+
+def rejection_sampler(sampler, num_steps):
+    config = SimpleNamespace(
+        num_speculative_tokens=num_steps,
+        rejection_sample_method="standard",
+        enable_adaptive_verification=False,
+        fly_entropy_threshold=0.3,
+        fly_entropy_top_k=3,
+    )
+    return RejectionSampler(sampler, config, CPU)
+
+
+def draft_logits_cache(num_reqs, num_steps, vocab_size=VOCAB_SIZE, dtype=torch.float32):
+    return DraftLogitsCache(num_reqs, num_steps, vocab_size, dtype=dtype, fill=0.0, device=CPU)
+
+
 class Scenario:
     """Requests in shuffled state rows. In turn they decode, are mid-prefill, decode and end a
-    prefill; some were resumed with output tokens. Odd seeds add draft tokens."""
+    prefill; some were resumed with output tokens. Odd seeds add draft tokens.
 
-    def __init__(self, seed, num_reqs=8):
+    In a `speculative` batch most requests decode, and most of those have drafts."""
+
+    def __init__(self, seed, num_reqs=8, speculative=False):
         self.seed, self.num_reqs = seed, num_reqs
         self.rng = rng = np.random.default_rng(seed)
-        self.num_steps = 2 * (seed % 2)
+        self.num_steps = 3 if speculative else 2 * (seed % 2)
         self.max_reqs = num_reqs + 3
         self.max_tokens = 12 * self.max_reqs
 
-        kind = np.arange(num_reqs) % 4
+        kind = np.resize([0, 1, 2, 3, 0, 0, 0, 0] if speculative else range(4), num_reqs)
         decodes = kind % 2 == 0
         self.prompt_len = rng.integers(6, 12, num_reqs)
         self.prefill_len = self.prompt_len + rng.integers(0, 2, num_reqs) * 4
         self.total_len = self.prefill_len + decodes * rng.integers(1, 8, num_reqs)
         self.num_logits = 1 + decodes * rng.integers(0, self.num_steps + 1, num_reqs)
         self.num_logits[0] = 1 + self.num_steps
+        if speculative:
+            self.num_logits[4::2] = 1 + self.num_steps
         self.query_len = np.where(decodes, self.num_logits, rng.integers(1, 5, num_reqs))
         left_over = (kind == 1) * rng.integers(1, 3, num_reqs)
         self.computed = np.where(
@@ -114,6 +139,28 @@ class Scenario:
         batch.seq_lens = self.seq_lens[: self.num_reqs]
         batch.positions = batch.seq_lens.long() - 1
         return batch
+
+    def batch(self):
+        """The runner's batch, with two rows and three tokens of graph padding."""
+        batch, ctx = self.one_token_batch(), self.context()
+        batch.num_tokens, batch.num_tokens_after_padding = self.num_tokens, self.num_tokens + 3
+        batch.query_start_loc, batch.seq_lens = self.query_start_loc, self.seq_lens
+        batch.input_ids = self.text(batch.num_tokens_after_padding)
+        batch.positions = torch.cat((self.positions(), torch.zeros(3, dtype=torch.int64)))
+        batch.expanded_idx_mapping = ctx.expanded_idx_mapping
+        batch.expanded_local_pos = ctx.expanded_local_pos
+        batch.cu_num_logits, batch.cu_num_logits_np = self.cu_num_logits, starts_of(self.num_logits)
+        first_rows = self.query_len.cumsum() - self.num_logits
+        batch.logits_indices = torch.tensor(first_rows.repeat(self.num_logits))
+        batch.logits_indices += ctx.expanded_local_pos
+        return batch
+
+    def draft_buffers(self):
+        """A speculator's input buffers, full of what earlier steps left."""
+        buffers = InputBuffers(self.max_reqs, self.max_tokens, CPU)
+        for buffer in buffer_contents(buffers):
+            buffer.copy_(self.integers(MAX_MODEL_LEN - 4, MAX_MODEL_LEN + 1, len(buffer)))
+        return buffers
 
     def sampler(self, options, markers=None, **settings):
         """A sampler whose requests take the entries of `options` in turn.

@@ -4,15 +4,35 @@ import ast
 from pathlib import Path
 
 import pytest
-import torch
 import vllm.v1.worker.gpu
 
-from tests.ut.worker.kernels.cases import CASES, WHOLE_SAMPLER, installed, run_case
+from tests.ut.worker.kernels.cases import (
+    CASES,
+    WHOLE_REJECTION_SAMPLER,
+    WHOLE_SAMPLER,
+    assert_same,
+    installed,
+    run_case,
+)
 from vllm_ascend_sfa.worker.kernels import FUNCTIONS, METHODS, register_runner_kernels
 
 # Paths in vLLM's runner package whose kernels we never reach, and why.
 UNREACHED = {
-    "spec_decode": "speculative decoding is refused",
+    **{
+        f"spec_decode/{method}": "only single-module MTP may draft"
+        for method in (
+            "dflash",
+            "dflash2",
+            "multi_module_mtp",
+            "ngram",
+            "standalone_ar",
+            "suffix",
+            "xpress",
+        )
+    },
+    "spec_decode/acceptance_estimator.py": "adaptive verification is refused",
+    "spec_decode/adaptive_verification.py": "adaptive verification is refused",
+    "spec_decode/draft_logits.py": "batch-sharded sampling is refused",
     "sample/watermark.py": "watermarking is refused",
     "sample/batch_shard.py": "batch-sharded sampling is refused",
     "sample/trace_replay.py": "trace replay is refused",
@@ -20,18 +40,8 @@ UNREACHED = {
     "model_states": "Mamba layers and prompt embeddings are refused",
     "mm": "multimodal models are refused",
 }
-
-
-def assert_same(actual, expected):
-    """Integers, dtypes and infinities must agree exactly."""
-    if isinstance(expected, list | tuple):
-        for actual_item, expected_item in zip(actual, expected, strict=True):
-            assert_same(actual_item, expected_item)
-    elif isinstance(expected, torch.Tensor):
-        tolerance = 1e-5 if expected.is_floating_point() else 0
-        torch.testing.assert_close(actual, expected, rtol=tolerance, atol=tolerance)
-    else:
-        assert actual == expected
+# Block verification is refused too, and its kernels share a file with those that we replace.
+BLOCK_VERIFICATION = {"_compute_cumulative_log_p_kernel", "_compute_local_residual_mass_kernel"}
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -42,7 +52,7 @@ def test_matches_vllm(name, interpreted):
 
 
 def test_every_replacement_has_a_case():
-    assert set(CASES) - {WHOLE_SAMPLER} == set(FUNCTIONS | METHODS)
+    assert set(CASES) - {WHOLE_SAMPLER, WHOLE_REJECTION_SAMPLER} == set(FUNCTIONS | METHODS)
 
 
 def test_cases_call_the_replacements_after_repeated_registration():
@@ -70,4 +80,4 @@ def test_cases_launch_every_reachable_kernel(interpreted):
             and any("triton.jit" in ast.unparse(decorator) for decorator in node.decorator_list)
             and f"{node.name}[" in source
         }
-    assert set(interpreted["vllm"][1]) == reachable
+    assert set(interpreted["vllm"][1]) == reachable - BLOCK_VERIFICATION

@@ -12,7 +12,14 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from vllm.v1.worker.gpu.buffer_utils import UvaBackedTensor
 
-from tests.ut.worker.kernels.cases import CASES, NUM_SEEDS, WHOLE_SAMPLER, installed
+from tests.ut.worker.kernels.cases import (
+    CASES,
+    NUM_SEEDS,
+    VERIFY,
+    WHOLE_SAMPLER,
+    installed,
+    scenario_for,
+)
 from tests.ut.worker.kernels.scenario import VOCAB_SIZE, Scenario
 
 META = torch.device("meta")
@@ -72,7 +79,7 @@ class TracedCall:
 
 def trace_case(name, seed, num_reqs=8):
     call = TracedCall(name)
-    CASES[name](Scenario(seed, num_reqs), call)
+    CASES[name](scenario_for(name, seed, num_reqs), call)
     return call.trace
 
 
@@ -87,8 +94,10 @@ def test_needs_no_host_read_or_missing_dtype_and_is_batched(name):
     traces = [trace_case(name, seed) for seed in range(NUM_SEEDS[name])]
     dtypes = {tensor.dtype for trace in traces for tensor in trace.outputs}
     assert dtypes and not dtypes & {torch.uint32, torch.uint64}
-    # Only these two cases ask for use_fp64_gumbel.
-    assert (torch.float64 in dtypes) == name.endswith(("gumbel_sample", "_sample_random"))
+    # Only these cases ask for use_fp64_gumbel.
+    assert (torch.float64 in dtypes) == name.endswith(
+        ("gumbel_sample", "_sample_random", "_verify")
+    )
 
     last_seed = NUM_SEEDS[name] - 1
     assert trace_case(name, last_seed, num_reqs=24).names == traces[last_seed].names
@@ -96,6 +105,12 @@ def test_needs_no_host_read_or_missing_dtype_and_is_batched(name):
 
 def test_greedy_sampling_passes_over_the_vocabulary_once():
     trace = trace_sampler([{"temperature": 0}])
+    assert trace.names.count("argmax") == 1
+    assert not [tensor for tensor in trace.outputs if VOCAB_SIZE in tensor.shape]
+
+
+def test_greedy_verification_passes_over_the_vocabulary_once():
+    trace = trace_case(VERIFY, seed=0)
     assert trace.names.count("argmax") == 1
     assert not [tensor for tensor in trace.outputs if VOCAB_SIZE in tensor.shape]
 
