@@ -37,14 +37,14 @@ def choose_device() -> DeviceChoice:
     if requested:
         return DeviceChoice(requested, f"{DEVICE_VARIABLE} asks for it")
 
-    builtin = _active(builtin_platform_plugins)
+    builtin = claiming_machine(builtin_platform_plugins)
     # A CPU build of vLLM is what Ascend hosts usually run, so it does not outrank an NPU.
     if accelerators := [name for name in builtin if name != "cpu"]:
         return DeviceChoice(None, f"vLLM's {accelerators[0]} platform is active")
     problem = why_no_npu()
     if problem is None:
         return DeviceChoice("npu", "an NPU is visible")
-    if others := builtin + _active(other_platform_plugins()):
+    if others := builtin + claiming_machine(other_platform_plugins()):
         return DeviceChoice(None, f"{problem} and the {others[0]} platform is active")
     return DeviceChoice("cpu", f"{problem} and no other platform is active")
 
@@ -72,7 +72,7 @@ def other_platform_plugins() -> dict[str, Callable[[], str | None]]:
     }
 
 
-def _active(probes: Mapping[str, Callable[[], str | None]]) -> list[str]:
+def claiming_machine(probes: Mapping[str, Callable[[], str | None]]) -> list[str]:
     def claims_machine(probe: Callable[[], str | None]) -> bool:
         try:
             return probe() is not None

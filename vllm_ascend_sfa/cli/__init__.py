@@ -8,10 +8,11 @@ import argparse
 import sys
 from collections.abc import Sequence
 
-from vllm_ascend_sfa.cli import check, tiny_model
+from vllm_ascend_sfa.cli import check, doctor, tiny_model
 
 _COMMANDS = {
     "check": check,
+    "doctor": doctor,
     "tiny-model": tiny_model,
 }
 

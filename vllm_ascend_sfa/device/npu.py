@@ -137,7 +137,7 @@ class NpuDevice(Device):
 
     @cached_property
     def _graph_resources(self) -> GraphResources:
-        return GraphResources.create()
+        return GraphResources()
 
     def _release_cached_memory(self) -> None:
         self.synchronize()

@@ -32,18 +32,16 @@ _CAPTURE_FAILURES = {
 }
 
 
-class GraphResources(NamedTuple):
+class GraphResources:
     """What all graphs of a process share."""
 
-    pool: Any
-    # The allocator reuses a block only on its own stream, so one pool needs one capture stream.
-    capture_stream: Any
-    update_stream: Any
-
-    @classmethod
-    def create(cls) -> "GraphResources":
-        pool = torch_npu.npu.graph_pool_handle()
-        return cls(pool, torch_npu.npu.Stream(), torch_npu.npu.Stream())
+    def __init__(self) -> None:
+        self.pool = torch_npu.npu.graph_pool_handle()
+        # The allocator retires a pool with its last graph, so one graph is held for good.
+        self.pool_keeper: Any = None
+        # It reuses a block only on that block's stream, so one pool needs one capture stream.
+        self.capture_stream = torch_npu.npu.Stream()
+        self.update_stream = torch_npu.npu.Stream()
 
 
 class _Task(NamedTuple):
@@ -62,14 +60,16 @@ class NpuGraph(DeviceGraph):
 
     @contextmanager
     def capture(self) -> Iterator[None]:
-        pool, stream, _ = self._resources
+        shared = self._resources
         with (
             _explain_capture_failures(),
             # torch_npu's context leaves its stream current if the capture fails to begin or end.
-            torch_npu.npu.stream(stream),
-            torch_npu.npu.graph(self._graph, pool=pool, stream=stream),
+            torch_npu.npu.stream(shared.capture_stream),
+            torch_npu.npu.graph(self._graph, pool=shared.pool, stream=shared.capture_stream),
         ):
             yield
+        if shared.pool_keeper is None:
+            shared.pool_keeper = self._graph
 
     def add_task(
         self, launch: Callable[..., None], arguments: Sequence[Any], host: HostArguments

@@ -59,6 +59,8 @@ def _problems(config: VllmConfig) -> Iterator[ConfigurationError]:
         yield _missing("--pipeline-parallel-size", "pipeline parallelism", "Use TP or PCP")
     if parallel.data_parallel_size > 1:
         yield _missing("--data-parallel-size", "data parallelism", "Run separate servers")
+    if config.load_config.load_format == "fastsafetensors":
+        yield _missing("--load-format fastsafetensors", "this CUDA loader", "Leave it out")
     for variable in ("VLLM_DCP_Q_REPLICATE", "VLLM_MLA_DISABLE", "VLLM_BATCH_INVARIANT"):
         if getattr(envs, variable):
             yield _missing(variable, "this mode", "Unset it")

@@ -1,0 +1,115 @@
+"""The part of `vllm-ascend-sfa doctor` that needs a working torch."""
+
+import json
+import os
+import time
+from collections.abc import Callable
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+import torch
+
+from vllm_ascend_sfa.errors import ConfigurationError
+from vllm_ascend_sfa.ops.probes import GraphFactory, ProbeResult, probe_operators
+from vllm_ascend_sfa.ops.selection import OperatorShapes, choose_operators, portable_operators
+
+if TYPE_CHECKING:
+    from vllm_ascend_sfa.device.npu import NpuDevice
+
+Show = Callable[[str, str], None]
+
+
+def describe_cpu(show: Show) -> bool:
+    show("devices", f"CPU, {len(os.sched_getaffinity(0))} cores; no NPU test was run")
+    for name, source in portable_operators().sources.items():
+        show(name, source)
+    return True
+
+
+def examine_npu(show: Show) -> bool:
+    from vllm_ascend_sfa.device.npu import NpuDevice, cann_version, device_count
+
+    npu = NpuDevice()
+    try:
+        show("CANN", cann_version() or "version unknown")
+        show("devices", f"{device_count()} x {npu.name(0)}")
+        npu.prepare_environment(graphs=False)
+        device = npu.activate(0)
+        show("tested on", f"NPU 0, {npu.chip()}, {npu.total_memory(0) / 2**30:.1f} GiB")
+    except (ConfigurationError, RuntimeError) as error:
+        show("tested on", f"FAILED: {error}")
+        return False
+    graphs_work = _test_graph(npu, device, show)
+    new_graph = npu.new_graph if graphs_work else None
+    return _test_operators(npu.chip(), device, new_graph, show) and graphs_work
+
+
+def _test_graph(npu: "NpuDevice", device: torch.device, show: Show) -> bool:
+    try:
+        npu.prepare_environment(graphs=True)
+        eager, replayed = _time_small_graph(npu, device)
+    except (ConfigurationError, RuntimeError) as error:
+        show("graph", f"FAILED: {error}")
+        show("remedy", "serve with --enforce-eager")
+        return False
+    show("graph", f"passed  replay {_milliseconds(replayed)}, eager {_milliseconds(eager)}")
+    return True
+
+
+@torch.inference_mode()
+def _time_small_graph(npu: "NpuDevice", device: torch.device) -> tuple[float, float]:
+    """Seconds for an eager run and for a replay, which must see the changed input."""
+    x = torch.ones(64, 64, dtype=torch.bfloat16, device=device)
+
+    def forward() -> torch.Tensor:
+        return (x @ x + x).relu()
+
+    def timed(run: Callable[[], object]) -> float:
+        npu.synchronize()
+        start = time.perf_counter()
+        run()
+        npu.synchronize()
+        return time.perf_counter() - start
+
+    forward()
+    graph = npu.new_graph()
+    with graph.capture():
+        out = forward()
+    for value in (0.5, 0.25):
+        x.fill_(value)
+        seconds = timed(forward), timed(lambda: graph.replay([]))
+        if not torch.equal(out.cpu(), forward().cpu()):
+            raise RuntimeError("a replay differs from the eager run")
+    return seconds
+
+
+def _test_operators(
+    chip: str, device: torch.device, new_graph: GraphFactory | None, show: Show
+) -> bool:
+    int8_caches = OperatorShapes.typical()
+    sources: dict[str, str] = {}
+    for shapes in (int8_caches, replace(int8_caches, main_c8=False, indexer_c8=False)):
+        sources |= choose_operators(shapes, chip, device, new_graph=new_graph).sources
+
+    # What start-up already keeps portable needs no remedy.
+    to_force = []
+    for result in probe_operators(int8_caches, chip, device, new_graph):
+        show(result.name, f"{sources[result.name]:<10}{_verdict(result)}")
+        if not result.passed and sources[result.name] != "portable":
+            to_force.append(result.name)
+    if to_force:
+        option = json.dumps({"portable_operators": to_force}, separators=(",", ":"))
+        show("remedy", f"serve with --additional-config '{option}'")
+    return not to_force
+
+
+def _verdict(result: ProbeResult) -> str:
+    parts = ["passed" if result.passed else "FAILED"]
+    if result.ascend_seconds is not None and result.portable_seconds is not None:
+        ascend, portable = map(_milliseconds, (result.ascend_seconds, result.portable_seconds))
+        parts.append(f"ascend {ascend}, portable {portable}")
+    return "  ".join([*parts, result.detail]).rstrip()
+
+
+def _milliseconds(seconds: float) -> str:
+    return f"{seconds * 1e3:.2f} ms"
