@@ -38,8 +38,8 @@ def compare(
     """Compare what an engine of this `precision` recorded with transformers in fp32."""
     if not recordings or not all(recording.logprobs for recording in recordings):
         raise ValueError("there is nothing to compare: every request needs logprobs")
-    reference = Reference(model_directory)
-    if precision == FULL_PRECISION:
+    reference = Reference(model_directory, precision.without_rounding())
+    if not precision.rounds:
         return _compare_exactly(reference, recordings)
     return _compare_with_rounding(reference, Reference(model_directory, precision), recordings)
 

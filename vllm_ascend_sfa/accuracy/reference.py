@@ -15,6 +15,7 @@ from transformers.utils import logging as transformers_logging
 from vllm_ascend_sfa.accuracy.precision import FULL_PRECISION, Precision
 from vllm_ascend_sfa.accuracy.rounding import Fp32Accumulation, add_cache_rounding
 from vllm_ascend_sfa.accuracy.ties import Choice, ChoiceWatcher
+from vllm_ascend_sfa.accuracy.windows import add_windows
 
 # transformers holds tokens x indexer heads x context scores at once, masked ones included.
 _CHUNK_TOKENS = 128
@@ -70,7 +71,9 @@ class Reference:
         # Eager experts go through `F.linear`, which `Fp32Accumulation` covers.
         self.model = load_model(directory, precision.dtype, experts_implementation="eager")
         self.index_topk: int = self.model.config.index_topk
+        self._precision = precision
         add_cache_rounding(self.model, precision)
+        add_windows(self.model, precision)
 
     @_one_thread()
     @torch.inference_mode()
@@ -85,15 +88,20 @@ class Reference:
                 logits.append(self.model(chunk, cache=cache, use_cache=True).logits[0])
         return Trace(
             logprobs=torch.cat(logits).float().log_softmax(-1),
-            selected={layer: self._join(picks) for layer, picks in watcher.choices.keys.items()},
+            selected={
+                layer: self._join(layer, picks) for layer, picks in watcher.choices.keys.items()
+            },
             near_ties=watcher.choices.near_ties,
         )
 
-    def _join(self, chunks: list[Tensor]) -> Tensor:
+    def _join(self, layer: int, chunks: list[Tensor]) -> Tensor:
         end = sum(len(chunk) for chunk in chunks)
         padded = [
             F.pad(chunk, (0, self.index_topk - chunk.shape[1]), value=end) for chunk in chunks
         ]
-        picks = torch.cat(padded).sort().values
-        # A token with fewer than index_topk predecessors also picks masked future positions.
-        return picks.where(picks <= torch.arange(end)[:, None], -1)
+        picks = torch.cat(padded)
+        # A token that sees fewer than index_topk keys also picks masked positions.
+        distances = torch.arange(end)[:, None] - picks
+        visible = (distances >= 0) & (distances < (self._precision.window(layer) or end))
+        picks = picks.where(visible, end).sort().values
+        return picks.where(picks < end, -1)

@@ -4,7 +4,7 @@ Written from the formats' definitions. It shares no code with the engine, whose 
 """
 
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -33,7 +33,7 @@ class Fp32Accumulation(TorchFunctionMode):
 
 
 def add_cache_rounding(model: Any, precision: Precision) -> None:
-    """Pass whatever an int8 cache would hold, and the indexer's queries, through that format.
+    """Pass whatever a quantised cache would hold, and the indexer's queries, through its format.
 
     The hooks come before RoPE and the engine's rounding after it. RoPE is a rotation, so the
     errors have the same size.
@@ -44,27 +44,46 @@ def add_cache_rounding(model: Any, precision: Precision) -> None:
         rope = row[..., -rope_width:].bfloat16().to(row.dtype)
         return torch.cat([row[..., :-rope_width], rope], dim=-1)
 
-    for layer in model.model.layers:
+    for index, layer in enumerate(model.model.layers):
         attention = layer.self_attn
-        if precision.int8_main_cache:
-            _map_output(attention.kv_a_layernorm, round_to_int8)
+        main_cache, indexer_cache = precision.main_cache, precision.indexer_cache_of(index)
+        if index >= model.config.num_hidden_layers:
+            main_cache = precision.draft_main_cache or main_cache
+        if main_cache != "float":
+            _map_output(attention.kv_a_layernorm, _ROUNDINGS[main_cache])
             _map_output(attention.kv_a_proj_with_mqa, round_rope_part)
-        if precision.int8_indexer_cache and attention.indexer is not None:
-            _map_output(attention.indexer.wq_b, round_to_hadamard_int8)
-            _map_output(attention.indexer.k_norm, round_to_hadamard_int8)
+        if indexer_cache != "float" and attention.indexer is not None:
+            rounding = partial(round_rotated, rounding=_ROUNDINGS[indexer_cache])
+            _map_output(attention.indexer.wq_b, rounding)
+            _map_output(attention.indexer.k_norm, rounding)
+            if indexer_cache == "fp8":
+                _map_output(attention.indexer.weights_proj, lambda w: w.bfloat16().to(w.dtype))
 
 
 def round_to_int8(values: Tensor) -> Tensor:
     """Quantise each tile of 128 values to int8 by its largest magnitude, and read it back."""
+    return _round_tiles(values, 127, torch.round)
+
+
+def round_to_fp8(values: Tensor) -> Tensor:
+    """As `round_to_int8`, with e4m3 values."""
+    return _round_tiles(values, 448, lambda scaled: scaled.to(torch.float8_e4m3fn).float())
+
+
+_ROUNDINGS = {"int8": round_to_int8, "fp8": round_to_fp8}
+
+
+def _round_tiles(values: Tensor, largest: int, rounding: Callable[[Tensor], Tensor]) -> Tensor:
     tiles = values.float().unflatten(-1, (-1, _TILE))
-    scales = (tiles.abs().amax(-1, keepdim=True) / 127).clamp_min(torch.finfo(torch.float32).tiny)
-    return ((tiles / scales).round() * scales).flatten(-2).to(values.dtype)
+    scales = tiles.abs().amax(-1, keepdim=True) / largest
+    scales = scales.clamp_min(torch.finfo(torch.float32).tiny)
+    return (rounding(tiles / scales) * scales).flatten(-2).to(values.dtype)
 
 
-def round_to_hadamard_int8(values: Tensor) -> Tensor:
-    """Rotate each tile of 128 values, round it to bf16 and then to int8, and rotate it back."""
+def round_rotated(values: Tensor, rounding: Callable[[Tensor], Tensor]) -> Tensor:
+    """Rotate each tile of 128 values, round it to bf16, apply `rounding`, and rotate it back."""
     rotated = (values.float().unflatten(-1, (-1, _TILE)) @ _hadamard()).bfloat16().float()
-    return (round_to_int8(rotated) @ _hadamard()).flatten(-2).to(values.dtype)
+    return (rounding(rotated) @ _hadamard()).flatten(-2).to(values.dtype)
 
 
 @cache

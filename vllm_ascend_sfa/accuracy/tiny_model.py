@@ -15,6 +15,14 @@ from vllm_ascend_sfa.accuracy.tiny_tokenizer import (
 )
 
 _MARKER_FILE = "tiny_model.json"
+# transformers has no MTP layer and warns of its weights. It reads only model.safetensors, while
+# vLLM reads every such file.
+MTP_FILE = "mtp.safetensors"
+
+# With random weights a draft cannot know what the target's layers add to the embedding. At this
+# size of the embedding it is right about half the time.
+_MTP_EMBEDDING_STD = 2.0
+_MTP_DENSE_GAIN = 0.25
 
 _COMMON_CONFIG: dict[str, Any] = {
     "attention_bias": False,
@@ -105,6 +113,9 @@ class TinyModel:
     DeepSeek-V3.2 defaults to three layers. GLM defaults to four, of which layer 2 reuses the top-k
     of layer 1 and has no indexer weights. `ship_unused_indexers` adds the weights of such layers,
     as GLM-5.1 does, and changes no other tensor.
+
+    `mtp` adds a draft layer, and weights the target so that some drafts are accepted and some not.
+    Without `ship_mtp_head` that layer has no copy of the head and the embedding, as in GLM-5.
     """
 
     architecture: str = "deepseek_v32"
@@ -114,6 +125,8 @@ class TinyModel:
     index_topk_freq: int | None = None
     index_skip_topk_offset: int | None = None
     ship_unused_indexers: bool = False
+    mtp: bool = False
+    ship_mtp_head: bool = True
 
     def __post_init__(self) -> None:
         if self.architecture not in ARCHITECTURES:
@@ -134,6 +147,7 @@ class TinyModel:
         chosen = {
             "model_type": self.architecture,
             "num_hidden_layers": self.num_layers,
+            "num_nextn_predict_layers": int(self.mtp),
             "index_topk": self.index_topk,
             "index_topk_freq": self.index_topk_freq,
             "index_skip_topk_offset": self.index_skip_topk_offset,
@@ -177,26 +191,47 @@ class TinyModel:
             # Rounded through both 16-bit types, so that every engine dtype loads the same values.
             rounded = (values * std + mean).half().bfloat16()
             weights[name] = rounded.float() if name.endswith("correction_bias") else rounded
+        (directory / MTP_FILE).unlink(missing_ok=True)
+        if self.mtp:
+            draft = self._split_off_draft(weights)
+            save_file(draft, directory / MTP_FILE, metadata={"format": "pt"})
         save_file(weights, directory / "model.safetensors", metadata={"format": "pt"})
         _write_json(directory / "config.json", self.config)
         write_tokenizer(directory)
         return directory
 
+    def _split_off_draft(self, weights: dict[str, Any]) -> dict[str, Any]:
+        """Remove the draft's tensors, and give it what it shares with the target."""
+        prefix = f"model.layers.{self.config['num_hidden_layers']}."
+        names = [name for name in weights if name.startswith(prefix)]
+        draft = {name.removeprefix(prefix): weights.pop(name) for name in names}
+        # The embedding passes through at its size in the target, and meets a similar final norm.
+        draft["eh_proj.weight"].diagonal().add_(_MTP_EMBEDDING_STD / draft["enorm.weight"])
+        draft["shared_head.norm.weight"] *= weights["model.norm.weight"]
+        if self.ship_mtp_head:
+            draft["embed_tokens.weight"] = weights["model.embed_tokens.weight"]
+            draft["shared_head.head.weight"] = weights["lm_head.weight"]
+        return {prefix + name: tensor.half().to(tensor.dtype) for name, tensor in draft.items()}
+
     def _tensors(self) -> Iterator[_Tensor]:
         config = self.config
         hidden = config["hidden_size"]
-        yield _Tensor("model.embed_tokens.weight", (VOCAB_SIZE, hidden), std=1.0)
-        for layer in range(config["num_hidden_layers"]):
+        embedding_std, dense_gain = (_MTP_EMBEDDING_STD, _MTP_DENSE_GAIN) if self.mtp else (1, 1)
+        yield _Tensor("model.embed_tokens.weight", (VOCAB_SIZE, hidden), embedding_std)
+        for layer in range(config["num_hidden_layers"] + self.mtp):
             prefix = f"model.layers.{layer}"
+            is_draft = layer == config["num_hidden_layers"]
+            if is_draft:
+                yield from _draft_ends(prefix, hidden)
             yield _norm(f"{prefix}.input_layernorm", hidden)
             yield from _attention(f"{prefix}.self_attn", config)
-            if self.ship_unused_indexers or layer in self.indexer_layers:
+            if is_draft or self.ship_unused_indexers or layer in self.indexer_layers:
                 yield from _indexer(f"{prefix}.self_attn.indexer", config)
             yield _norm(f"{prefix}.post_attention_layernorm", hidden)
             if layer < config["first_k_dense_replace"]:
-                yield from _mlp(f"{prefix}.mlp", hidden, config["intermediate_size"])
+                yield from _mlp(f"{prefix}.mlp", hidden, config["intermediate_size"], dense_gain)
             else:
-                yield from _moe(f"{prefix}.mlp", config)
+                yield from _moe(f"{prefix}.mlp", config, dense_gain)
         yield _norm("model.norm", hidden)
         yield _linear("lm_head", hidden, VOCAB_SIZE, gain=2.0)
 
@@ -242,7 +277,7 @@ def _mlp(prefix: str, hidden: int, width: int, gain: float = 1.0) -> Iterator[_T
     yield _linear(f"{prefix}.down_proj", width, hidden, gain)
 
 
-def _moe(prefix: str, config: dict[str, Any]) -> Iterator[_Tensor]:
+def _moe(prefix: str, config: dict[str, Any], dense_gain: float) -> Iterator[_Tensor]:
     hidden, width = config["hidden_size"], config["moe_intermediate_size"]
     experts = config["n_routed_experts"]
     yield _linear(f"{prefix}.gate", hidden, experts)
@@ -250,7 +285,14 @@ def _moe(prefix: str, config: dict[str, Any]) -> Iterator[_Tensor]:
     # Small, so that an expert swapped by rounding does not drown the errors of attention.
     for expert in range(experts):
         yield from _mlp(f"{prefix}.experts.{expert}", hidden, width, gain=0.15)
-    yield from _mlp(f"{prefix}.shared_experts", hidden, width, gain=0.5)
+    yield from _mlp(f"{prefix}.shared_experts", hidden, width, gain=0.5 * dense_gain)
+
+
+def _draft_ends(prefix: str, hidden: int) -> Iterator[_Tensor]:
+    yield _norm(f"{prefix}.enorm", hidden)
+    yield _norm(f"{prefix}.hnorm", hidden)
+    yield _linear(f"{prefix}.eh_proj", 2 * hidden, hidden, gain=0.15)
+    yield _Tensor(f"{prefix}.shared_head.norm.weight", (hidden,), std=0.05, mean=1.0)
 
 
 def _write_json(path: Path, content: dict[str, Any]) -> None:

@@ -13,7 +13,7 @@ from vllm_ascend_sfa.accuracy.recording import Recording, make_prompts
 from vllm_ascend_sfa.accuracy.reference import Reference
 
 SHORT, MEDIUM, LONG = make_prompts([12, 130, 230])
-COARSEST = Precision("bfloat16", int8_main_cache=True, int8_indexer_cache=True)
+COARSEST = Precision("bfloat16", main_cache="int8", indexer_cache="int8")
 
 
 def failures(report):
@@ -27,7 +27,7 @@ def reference(deepseek_directory):
 
 @pytest.mark.parametrize(
     "precision",
-    [FULL_PRECISION, Precision("float32", True, True), COARSEST],
+    [FULL_PRECISION, Precision("float32", "int8", "int8"), COARSEST],
     ids=["fp32", "fp32-int8", "bf16-int8"],
 )
 def test_a_correct_engine_passes(deepseek_directory, precision):

@@ -4,7 +4,7 @@ from safetensors.torch import load_file, save_file
 
 from vllm_ascend_sfa.accuracy.recording import make_prompts
 from vllm_ascend_sfa.accuracy.reference import Reference, load_model
-from vllm_ascend_sfa.accuracy.rounding import round_to_hadamard_int8, round_to_int8
+from vllm_ascend_sfa.accuracy.rounding import round_rotated, round_to_int8
 
 
 def test_a_trace_equals_one_plain_forward_pass(glm_directory):
@@ -49,4 +49,4 @@ def test_hadamard_int8_has_the_error_of_uniform_rounding():
     values = torch.randn(256, 128, generator=torch.Generator().manual_seed(0))
     # The largest of 128 normal magnitudes is about 2.75, and bf16 adds 0.0017 in quadrature.
     expected = ((2.75 / 127) ** 2 / 12 + 0.0017**2) ** 0.5
-    assert (round_to_hadamard_int8(values) - values).std() == pytest.approx(expected, rel=0.05)
+    assert (round_rotated(values, round_to_int8) - values).std() == pytest.approx(expected, rel=0.05)
