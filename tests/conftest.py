@@ -9,7 +9,7 @@ os.environ["GLOO_SOCKET_IFNAME"] = "lo"
 os.environ["VLLM_NO_USAGE_STATS"] = "1"
 os.environ["HF_HUB_OFFLINE"] = "1"
 # With a CUDA build of torch, merely looking for GPUs would stop vLLM from forking its workers.
-os.environ["CUDA_VISIBLE_DEVICES"] = ""
+os.environ["CUDA_VISIBLE_DEVICES"] = "-1"
 
 
 @pytest.fixture(scope="session")

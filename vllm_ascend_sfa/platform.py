@@ -44,8 +44,10 @@ class AscendSFAPlatform(Platform):
     @classmethod
     def pre_register_and_update(cls, parser: Any = None) -> None:
         from vllm_ascend_sfa.options.formats import register_int8_cache_dtype
+        from vllm_ascend_sfa.worker.shims import install_option_shims
 
         register_int8_cache_dtype()
+        install_option_shims()
 
     @classmethod
     def validate_environ(cls, hard_fail: bool) -> None:
@@ -99,6 +101,17 @@ class AscendSFAPlatform(Platform):
     @classmethod
     def get_device_communicator_cls(cls) -> str:
         return "vllm_ascend_sfa.device.communicator.AscendSFACommunicator"
+
+    @classmethod
+    def set_additional_forward_context(cls, **step: Any) -> dict[str, Any]:
+        """Read the DP ranks' token counts once a step, not in every MoE layer."""
+        if (dp_metadata := step.get("dp_metadata")) is None:
+            return {}
+        return {"most_dp_tokens": int(dp_metadata.num_tokens_across_dp_cpu.max())}
+
+    @classmethod
+    def get_kv_cache_config_builder_cls(cls, vllm_config: "VllmConfig") -> str:
+        return "vllm_ascend_sfa.paged.planning.CachePlanner"
 
     @classmethod
     def support_hybrid_kv_cache(cls) -> bool:

@@ -3,10 +3,12 @@
 from contextlib import contextmanager
 
 import pytest
+import vllm.model_executor.models.deepseek_mtp
 
 # vLLM forks its workers, so what is imported here is imported only once for all engines.
 import vllm.model_executor.models.deepseek_v2
-import vllm.v1.engine.core  # noqa: F401
+import vllm.v1.engine.core
+import vllm.v1.executor.multiproc_executor  # noqa: F401
 from vllm import LLM
 from vllm.platforms import current_platform
 
@@ -14,6 +16,8 @@ import vllm_ascend_sfa.worker.worker  # noqa: F401
 from vllm_ascend_sfa.accuracy.compare import compare
 from vllm_ascend_sfa.accuracy.precision import Precision
 from vllm_ascend_sfa.accuracy.recording import make_prompts, prompt_lengths, run_engine
+
+current_platform.register_triton_kernel_overrides()
 
 ON_CPU = current_platform.device_type == "cpu"
 TOP_K = 96

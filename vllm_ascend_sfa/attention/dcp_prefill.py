@@ -11,7 +11,7 @@ import torch
 from vllm.utils.torch_utils import async_tensor_h2d
 
 from vllm_ascend_sfa.cache.batch import PagedBatch
-from vllm_ascend_sfa.cache.formats import CacheFormat, Planes
+from vllm_ascend_sfa.cache.formats import CacheFormat, Planes, movable
 from vllm_ascend_sfa.cache.layouts import ShardedLayout
 
 # The own shard, the gathered shards and their reordered copy are alive together.
@@ -70,10 +70,11 @@ def gather_cache(
     blocks: torch.Tensor,
     all_gather: Callable[..., torch.Tensor],
 ) -> Planes:
-    return tuple(
-        layout.in_position_order(all_gather(plane.index_select(0, blocks).unsqueeze(0), dim=0))
-        for plane in cache
-    )
+    def gather(plane: torch.Tensor) -> torch.Tensor:
+        shards = all_gather(movable(plane).index_select(0, blocks).unsqueeze(0), dim=0)
+        return layout.in_position_order(shards).view(plane.dtype)
+
+    return tuple(map(gather, cache))
 
 
 def _block_limit(layout: ShardedLayout, max_context: int) -> int:

@@ -36,6 +36,7 @@ class AscendSFAMetadataBuilder(SparseMetadataBuilder):
         assert isinstance(kv_cache_spec.layout, ShardedLayout)
         self._layout = kv_cache_spec.layout
         self._uses_pcp = vllm_config.parallel_config.prefill_context_parallel_size > 1
+        self._decode_len = 1 + vllm_config.num_speculative_tokens
 
     def build(
         self,
@@ -73,7 +74,7 @@ class AscendSFAMetadataBuilder(SparseMetadataBuilder):
             # A rank's share of a prefill can be one token, which its peers do not hold.
             return np.flatnonzero(common.is_prefilling.numpy()[: common.num_reqs])
         # vLLM may replay a decode graph for a one-token chunk, so that must count as a decode.
-        return np.flatnonzero(np.diff(common.query_start_loc_cpu.numpy()) > 1)
+        return np.flatnonzero(np.diff(common.query_start_loc_cpu.numpy()) > self._decode_len)
 
     def _blocks_per_rank(self, common: CommonAttentionMetadata) -> np.ndarray:
         """How many blocks each row's whole request has. All ranks of the DCP group agree."""

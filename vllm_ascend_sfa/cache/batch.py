@@ -31,6 +31,17 @@ def request_of_tokens(query_ends: torch.Tensor, num_tokens: int) -> torch.Tensor
     return requests.masked_fill_(requests == query_ends.shape[0], -1)
 
 
+def keep_picks(picks: torch.Tensor, kept: torch.Tensor) -> torch.Tensor:
+    """Move the `kept` entries of each row of [T, K] to its front, in order, and fill up with -1.
+
+    The vendor's attention stops reading a row at its first -1.
+    """
+    tokens, width = picks.shape
+    # The others all land in a spare last column, so the shapes stay fixed.
+    columns = (kept.cumsum(1) - 1).masked_fill_(~kept, width)
+    return picks.new_full((tokens, width + 1), -1).scatter_(1, columns, picks)[:, :width]
+
+
 def paged_slots(
     block_table: torch.Tensor, block_size: int, requests: torch.Tensor, positions: torch.Tensor
 ) -> torch.Tensor:

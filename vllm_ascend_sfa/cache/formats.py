@@ -8,11 +8,15 @@ LATENT_WIDTH = 512
 ROPE_WIDTH = 64
 INDEXER_WIDTH = 128
 
-# The int8 main row: 512 quantised values, 64 raw rope values, then one fp32 scale for each tile.
+# The 8-bit main row: 512 quantised values, 64 raw rope values, then one fp32 scale for each tile.
 QUANT_TILE = 128
 C8_ROPE_OFFSET = LATENT_WIDTH
 C8_SCALE_OFFSET = C8_ROPE_OFFSET + 2 * ROPE_WIDTH
 C8_ROW_BYTES = C8_SCALE_OFFSET + 4 * (LATENT_WIDTH // QUANT_TILE)
+
+FP8 = torch.float8_e4m3fn
+# The 8-bit ("C8") types, and the type of each one's indexer scale.
+INDEXER_SCALE_DTYPES = {torch.int8: torch.float16, FP8: torch.float32}
 
 Planes = tuple[torch.Tensor, ...]
 """A cache's components in the order of its format, each contiguous [blocks, block size, width]."""
@@ -35,12 +39,16 @@ class CacheFormat:
     planes: tuple[Plane, ...]
 
     @property
+    def dtype(self) -> torch.dtype:
+        return self.planes[0].dtype
+
+    @property
     def name(self) -> str:
-        return str(self.planes[0].dtype).removeprefix("torch.")
+        return "fp8" if self.dtype == FP8 else str(self.dtype).removeprefix("torch.")
 
     @property
     def quantised(self) -> bool:
-        return self.planes[0].dtype == torch.int8
+        return self.dtype.itemsize == 1
 
     @property
     def bytes_per_token(self) -> int:
@@ -57,18 +65,29 @@ class CacheFormat:
 
 
 def main_format(dtype: torch.dtype) -> CacheFormat:
-    """Latent and rope planes of a float `dtype`, or the packed 656-byte row for int8."""
-    if dtype == torch.int8:
+    """Latent and rope planes of a float `dtype`, or the packed 656-byte row for an 8-bit one."""
+    if dtype.itemsize == 1:
         return CacheFormat((Plane(dtype, C8_ROW_BYTES),))
     return CacheFormat((Plane(dtype, LATENT_WIDTH), Plane(dtype, ROPE_WIDTH)))
 
 
 def indexer_format(dtype: torch.dtype) -> CacheFormat:
-    """A key plane of `dtype`, followed for int8 by a plane of fp16 scales."""
+    """A key plane of `dtype`, followed for an 8-bit one by a plane of scales."""
     keys = Plane(dtype, INDEXER_WIDTH)
-    return CacheFormat((keys, Plane(torch.float16, 1)) if dtype == torch.int8 else (keys,))
+    if dtype.itemsize == 1:
+        return CacheFormat((keys, Plane(INDEXER_SCALE_DTYPES[dtype], 1)))
+    return CacheFormat((keys,))
+
+
+def movable(rows: torch.Tensor) -> torch.Tensor:
+    """`rows` in a type that gathers, scatters and collectives take. Few of them take fp8."""
+    return rows.view(torch.int8) if rows.dtype == FP8 else rows
+
+
+def take_rows(plane: torch.Tensor, indices: torch.Tensor) -> torch.Tensor:
+    return movable(plane).index_select(0, indices).view(plane.dtype)
 
 
 def half_dtype(model_dtype: torch.dtype) -> torch.dtype:
-    """The 16-bit type of the int8 row's rope part and of rotated indexer vectors."""
+    """The 16-bit type of the 8-bit row's rope part and of rotated indexer vectors."""
     return torch.float16 if model_dtype == torch.float16 else torch.bfloat16

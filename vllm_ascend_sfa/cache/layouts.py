@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import torch
 
-from vllm_ascend_sfa.cache.batch import paged_slots
+from vllm_ascend_sfa.cache.batch import keep_picks, paged_slots
 
 
 @dataclass(frozen=True)
@@ -54,18 +54,10 @@ class ShardedLayout:
         return ReplicatedLayout(self.block_size, self.dcp_size)
 
     def local_picks(self, positions: torch.Tensor, rank: int) -> torch.Tensor:
-        """Keep the [T, K] positions that `rank` owns, as local ones, in order and before all -1.
-
-        The vendor's attention stops reading a row at its first -1.
-        """
-        width = positions.shape[1]
+        """The [T, K] positions that `rank` owns, as local ones, in order and before all -1."""
         run = positions // self.interleave
-        owned = (positions >= 0) & (run % self.dcp_size == rank)
         local = run // self.dcp_size * self.interleave + positions % self.interleave
-        # Picks of other ranks all land in a spare last column, so the shapes stay fixed.
-        column = (owned.cumsum(1) - 1).masked_fill_(~owned, width)
-        packed = positions.new_full((positions.shape[0], width + 1), -1)
-        return packed.scatter_(1, column, local)[:, :width]
+        return keep_picks(local, (positions >= 0) & (run % self.dcp_size == rank))
 
     def in_position_order(self, shards: torch.Tensor) -> torch.Tensor:
         """Turn every rank's copy of n blocks, [D, n, B, W], into [n * D, B, W]."""

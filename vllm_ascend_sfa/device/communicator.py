@@ -1,11 +1,22 @@
 """Collectives over HCCL or gloo, through torch.distributed."""
 
+from typing import Any
+
 import torch
-from vllm.distributed.device_communicators.base_device_communicator import DeviceCommunicatorBase
+from vllm.distributed.device_communicators.base_device_communicator import (
+    All2AllManagerBase,
+    DeviceCommunicatorBase,
+)
 
 
 class AscendSFACommunicator(DeviceCommunicatorBase):
     """HCCL takes only contiguous tensors, and a graph must be able to hold every collective."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        if self.use_all2all:
+            # The runner asks this about fault tolerance. The MoE layer exchanges tokens itself.
+            self.all2all_manager = All2AllManagerBase(self.cpu_group)
 
     def all_reduce(self, input_: torch.Tensor) -> torch.Tensor:
         return super().all_reduce(input_.contiguous())

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Mapping
+from contextlib import nullcontext
 from typing import Any
 
 import psutil
@@ -21,7 +22,10 @@ class _Event:
 
 
 class _Stream:
-    __init__ = wait_stream = _do_nothing
+    __init__ = wait_stream = wait_event = synchronize = _do_nothing
+
+    def record_event(self) -> _Event:
+        return _Event()
 
 
 def _memory_info(device: object = None) -> tuple[int, int]:
@@ -88,6 +92,8 @@ class CpuDevice(Device):
             "torch.Stream": _Stream,
             "torch.cuda.Stream": _Stream,
             "torch.cuda.current_stream": _Stream,
+            "torch.cuda.stream": nullcontext,
+            "torch.Tensor.record_stream": _do_nothing,
             "torch.accelerator.set_stream": _do_nothing,
             # Dynamo keys a handler on this object, so it must not be shared with another name.
             "torch.accelerator.synchronize": lambda device=None: None,

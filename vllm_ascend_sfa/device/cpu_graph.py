@@ -68,6 +68,9 @@ class _Recorder(KernelMode):
 
     def launch(self, kernel: Any, args: Any, kwargs: Any) -> Any:
         refuse_host_read(kernel, args, kwargs)
+        if kernel is _aten.lift_fresh.default:
+            # `torch.tensor` fills its result without a kernel. Replay must fill it again.
+            kernel = _aten.clone.default
         result = kernel(*args, **kwargs)
         if self.inside_task:
             return result

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from vllm.config import CUDAGraphMode
 from vllm.v1.worker.gpu.cudagraph_utils import CudaGraphManager, ModelCudaGraphManager
+from vllm.v1.worker.gpu.spec_decode.autoregressive.cudagraph_utils import SpeculatorCudaGraphManager
 
 from vllm_ascend_sfa.device import current_device
 from vllm_ascend_sfa.graph.full_graph import FullGraph
@@ -31,3 +32,15 @@ class _DeviceCapture(CudaGraphManager):
 
 class ModelGraphManager(ModelCudaGraphManager, _DeviceCapture):
     """The first base prepares the inputs, then hands over to the second's `capture`."""
+
+
+class DraftGraphManager(SpeculatorCudaGraphManager, _DeviceCapture):
+    capture_buffers: tuple[Any, Any] | None = None
+    """The input buffers and block tables that replays will read, if they are not vLLM's choice."""
+
+    def capture(  # type: ignore[override]
+        self, forward: Any, state: Any, inputs: Any, tables: Any, *args: Any, **kwargs: Any
+    ) -> None:
+        super().capture(
+            forward, state, *(self.capture_buffers or (inputs, tables)), *args, **kwargs
+        )

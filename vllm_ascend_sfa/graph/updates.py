@@ -75,7 +75,7 @@ def update_full_graph_params(
     """
     owners = {*variants[0].task_owners, *variants[0].bucket_owners}
     updates = {owner: owner.graph_updates() for owner in owners}
-    bounds = (max(updates[owner]["context_bounds"]) for owner in variants[0].bucket_owners)
-    context = max(bounds, default=0)
+    bounds = (updates[owner]["context_bounds"] for owner in variants[0].bucket_owners)
+    context = max(map(max, bounds), default=0)
     graph = next((each for each in variants if each.context_bucket >= context), variants[-1])
     return graph.device_graph, [updates[owner] for owner in graph.task_owners]

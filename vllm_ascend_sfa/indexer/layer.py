@@ -1,7 +1,11 @@
 """One layer's indexer cache: store this step's keys, then pick each query's top-k."""
 
+from functools import partial
+
 import torch
 from vllm.config import VllmConfig
+from vllm.distributed.parallel_state import get_tp_group
+from vllm.model_executor.models.utils import extract_layer_index
 
 from vllm_ascend_sfa.cache.formats import INDEXER_WIDTH, half_dtype
 from vllm_ascend_sfa.cache.layouts import ReplicatedLayout
@@ -22,23 +26,48 @@ class IndexerLayer(CacheLayer):
         layout = ReplicatedLayout(
             config.cache_config.block_size, config.parallel_config.decode_context_parallel_size
         )
-        super().__init__(name, cache_spec(indexer_cache_format(config), layout), config)
+        cache_format = indexer_cache_format(config, extract_layer_index(name))
+        super().__init__(name, cache_spec(cache_format, layout), config)
         self._ops = ops
         rotation = hadamard(INDEXER_WIDTH).to(torch.get_default_device(), config.model_config.dtype)
         self.register_buffer("rotation", rotation, persistent=False)
 
+    def own_queries(self, rows: torch.Tensor) -> torch.Tensor:
+        """Those rows of a [T, ...] tensor for which this rank selects."""
+        step: AscendSFAIndexerMetadata | None = self.step_metadata()
+        if step is None or step.share is None:
+            return rows
+        return rows.index_select(0, step.share.tokens)
+
     def forward(
         self, query: torch.Tensor, key: torch.Tensor, weights: torch.Tensor, out: torch.Tensor
     ) -> None:
-        """Fill out [T, K] for query [T, N, 128], key [T, 128] and head weights [T, N]."""
+        """Store key [T, 128], and fill out [T, K] from `own_queries` [.., N, 128] and weights."""
         if self.spec.format.quantised:
             query, key = (linear(x, self.rotation).to(half_dtype(x.dtype)) for x in (query, key))
         step: AscendSFAIndexerMetadata | None = self.step_metadata()
         if step is None:
             return
         self._ops.write_indexer(rows_for_slots(key, step.slots), step.slots, self.kv_cache)
+        if step.share is None:
+            self._select(query, weights, step, out)
+            return
 
-        select, bounds = self._ops.select_topk, step.context_bounds
+        padded = out.new_empty(step.share.width, out.shape[1])
+        if step.runs:
+            self._select(query, weights, step, padded[: query.shape[0]])
+        rows = step.share.gathered_rows
+        torch.index_select(get_tp_group().all_gather(padded, dim=0), 0, rows, out=out[: len(rows)])
+        out[len(rows) :].fill_(-1)
+
+    def _select(
+        self,
+        query: torch.Tensor,
+        weights: torch.Tensor,
+        step: AscendSFAIndexerMetadata,
+        out: torch.Tensor,
+    ) -> None:
+        select, bounds = partial(self._ops.select_topk, window=self.window), step.context_bounds
         arguments = query, weights, self.kv_cache, step.batch, out, step.runs
         if self._ops.selection_reads_context_bounds(self.kv_cache):
             launch_within_context(step.owner, select, *arguments, context_bounds=bounds)

@@ -6,8 +6,10 @@ import torch
 from torch import nn
 from vllm.config import get_current_vllm_config
 from vllm.model_executor.layers.mla import MLAModules, MultiHeadLatentAttentionWrapper
+from vllm.model_executor.models.utils import extract_layer_index
 
 from vllm_ascend_sfa.attention.layer import AttentionLayer
+from vllm_ascend_sfa.cache.batch import keep_picks
 from vllm_ascend_sfa.cache.formats import INDEXER_WIDTH, LATENT_WIDTH, ROPE_WIDTH
 from vllm_ascend_sfa.indexer.layer import IndexerLayer
 from vllm_ascend_sfa.layers.operators import operators_for
@@ -35,11 +37,13 @@ class SparseMLA(MultiHeadLatentAttentionWrapper):
         # The parent's constructor would build vLLM's MLAAttention, with a cache of its own.
         nn.Module.__init__(self)
         config = get_current_vllm_config()
-        self._ops = operators_for(config)
+        self._ops = operators_for(config, extract_layer_index(prefix))
         self._parts = mla_modules
         self._query_rank = q_lora_rank
         self._key_width, self._value_width = qk_nope_head_dim, v_head_dim
+        # vLLM's MTP model reaches for these two when draft steps share their top-k.
         self.skip_topk = skip_topk
+        self.topk_indices_buffer = mla_modules.topk_indices_buffer
         self.mla_attn = AttentionLayer(f"{prefix}.attn", config, self._ops, num_heads, scale)
         if (indexer := mla_modules.indexer) is not None:
             # vLLM's indexer is not pluggable. Its weights stay, and our cache replaces its own.
@@ -58,9 +62,11 @@ class SparseMLA(MultiHeadLatentAttentionWrapper):
         low_rank_query = parts.q_a_layernorm(low_rank_query)
 
         # A layer that reuses top-k finds the last indexer's picks still in this buffer.
-        picks = parts.topk_indices_buffer[:tokens]
+        picks = self.topk_indices_buffer[:tokens]
         if not self.skip_topk:
             self._pick(hidden_states, low_rank_query, cos, sin, picks)
+        elif window := self.mla_attn.window:
+            picks = keep_picks(picks, picks >= (positions - window + 1).clamp_(min=0).unsqueeze(1))
 
         key_rope = self._ops.rope(key_rope.unsqueeze(1), cos, sin, interleaved=True).squeeze(1)
         new_rows = torch.cat([parts.kv_a_layernorm(latent), key_rope], -1)
@@ -89,15 +95,21 @@ class SparseMLA(MultiHeadLatentAttentionWrapper):
         out: torch.Tensor,
     ) -> None:
         indexer = self._parts.indexer
-        query = indexer.wq_b(low_rank_query)[0].unflatten(1, (-1, INDEXER_WIDTH))
         key, weights = indexer.wk_weights_proj(hidden_states)[0].split(
             [INDEXER_WIDTH, indexer.n_head], -1
         )
         key = indexer.k_norm(key)
-        interleaved = not self._parts.indexer_rotary_emb.is_neox_style
-        for rotating in (query[..., :ROPE_WIDTH], key[:, None, :ROPE_WIDTH]):
-            rotating.copy_(self._ops.rope(rotating, cos, sin, interleaved))
+        self._rotate_for_indexer(key.unsqueeze(1), cos, sin)
+        low_rank_query, weights, cos, sin = map(
+            indexer.k_cache.own_queries, (low_rank_query, weights, cos, sin)
+        )
+        query = indexer.wq_b(low_rank_query)[0].unflatten(1, (indexer.n_head, INDEXER_WIDTH))
+        self._rotate_for_indexer(query, cos, sin)
         indexer.k_cache(query, key, weights, out)
+
+    def _rotate_for_indexer(self, x: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor) -> None:
+        interleaved = not self._parts.indexer_rotary_emb.is_neox_style
+        x[..., :ROPE_WIDTH] = self._ops.rope(x[..., :ROPE_WIDTH], cos, sin, interleaved)
 
 
 def _per_head(x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:

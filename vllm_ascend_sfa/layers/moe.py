@@ -3,14 +3,18 @@
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from vllm.config import get_current_vllm_config
-from vllm.distributed.parallel_state import get_pcp_group
+from vllm.distributed.parallel_state import get_dp_group, get_ep_group, get_pcp_group
+from vllm.forward_context import get_forward_context
 from vllm.model_executor.layers.fused_moe.unquantized_fused_moe_method import (
     UnquantizedFusedMoEMethod,
 )
 
 from vllm_ascend_sfa.layers.operators import operators_for
 from vllm_ascend_sfa.ops.contract import Routing
+
+MOST_DP_TOKENS = "most_dp_tokens"
 
 
 class RoutedExpertsMethod(UnquantizedFusedMoEMethod):
@@ -20,7 +24,16 @@ class RoutedExpertsMethod(UnquantizedFusedMoEMethod):
 
     @property
     def is_monolithic(self) -> bool:
-        """Take the gate's logits, so that routing is one of the plugin's operators too."""
+        """Take the gate's logits, so that routing is one of the plugin's operators too.
+
+        That also leaves out vLLM's padding mask, which stays set after a draft graph is captured
+        under PCP and would switch off the draft's experts.
+        """
+        return True
+
+    @property
+    def supports_internal_mk(self) -> bool:
+        """Exchange tokens here: vLLM undoes its DP and PCP gathers in the wrong order."""
         return True
 
     def apply_monolithic(
@@ -30,18 +43,50 @@ class RoutedExpertsMethod(UnquantizedFusedMoEMethod):
         router_logits: torch.Tensor,
         input_ids: torch.Tensor | None = None,
     ) -> torch.Tensor:
-        # Experts are spread over PCP ranks too. vLLM exchanges their tokens only when EP is off.
-        exchanges = self.moe.pcp_size > 1 and self.moe.moe_parallel_config.use_all2all_kernels
-        if exchanges:
-            x, router_logits = (get_pcp_group().all_gather(t, dim=0) for t in (x, router_logits))
-
         routing = Routing(layer.top_k, layer.num_expert_group, layer.topk_group, layer.renormalize)
         weights, experts = self._ops.route_experts(
             router_logits, layer.e_score_correction_bias, routing
         )
         if layer.routed_scaling_factor != 1.0:
             weights = weights * layer.routed_scaling_factor
+
+        own_tokens, groups = x.shape[0], self._exchange_groups()
+        if groups:
+            x, weights, experts = _gather(
+                groups, self._padded_tokens(own_tokens), x, weights, experts
+            )
         if layer.expert_map is not None:
-            experts = layer.expert_map.index_select(0, experts.view(-1)).view_as(experts)
+            local = layer.expert_map.index_select(0, experts.clamp(min=0).view(-1))
+            experts = local.view_as(experts).masked_fill_(experts < 0, -1)
         out = self._ops.run_experts(x, weights, experts, layer.w13_weight, layer.w2_weight)
-        return get_pcp_group().reduce_scatter(out, dim=0) if exchanges else out
+        for group in reversed(groups):
+            out = group.reduce_scatter(out, dim=0)
+        return out[:own_tokens]
+
+    def _exchange_groups(self) -> list[Any]:
+        """The groups whose ranks hold other tokens than this one, and other expert weights."""
+        if self.moe.is_sequence_parallel:
+            return [get_ep_group()]
+        # Without EP, vLLM has already gathered over PCP.
+        groups = [get_pcp_group(), get_dp_group()] if self.moe.use_ep else [get_dp_group()]
+        return [group for group in groups if group.world_size > 1]
+
+    def _padded_tokens(self, own_tokens: int) -> int:
+        """What the busiest DP rank holds at this point. Collectives need equal sizes."""
+        if self.moe.dp_size == 1:
+            return own_tokens
+        most = get_forward_context().additional_kwargs[MOST_DP_TOKENS]
+        return -(-most // self.moe.sp_size) * (1 if self.moe.use_ep else self.moe.pcp_size)
+
+
+def _gather(
+    groups: list[Any], tokens: int, x: torch.Tensor, weights: torch.Tensor, experts: torch.Tensor
+) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    if missing := tokens - x.shape[0]:
+        rows = (0, 0, 0, missing)
+        x, weights, experts = F.pad(x, rows), F.pad(weights, rows), F.pad(experts, rows, value=-1)
+    choices = torch.cat([weights.view(torch.int32), experts], 1)
+    for group in groups:
+        x, choices = group.all_gather(x, dim=0), group.all_gather(choices, dim=0)
+    weight_bits, experts = (half.contiguous() for half in choices.chunk(2, 1))
+    return x, weight_bits.view(torch.float32), experts

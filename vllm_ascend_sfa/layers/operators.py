@@ -16,14 +16,14 @@ from vllm_ascend_sfa.options.operators import forced_portable
 _probe_graphs: list[DeviceGraph] = []
 
 
-def operators_for(config: VllmConfig) -> Operators:
+def operators_for(config: VllmConfig, layer: int | None = None) -> Operators:
     """Layers of equal shapes share one choice, so its probes and warnings come once."""
     uses_graphs = config.compilation_config.cudagraph_mode != CUDAGraphMode.NONE
     chip = current_device().chip()
-    return _choose(operator_shapes(config), chip, forced_portable(config), uses_graphs)
+    return _choose(operator_shapes(config, layer), chip, forced_portable(config), uses_graphs)
 
 
-def operator_shapes(config: VllmConfig) -> OperatorShapes:
+def operator_shapes(config: VllmConfig, layer: int | None = None) -> OperatorShapes:
     model, parallel = config.model_config.hf_text_config, config.parallel_config
     dcp, pcp = parallel.decode_context_parallel_size, parallel.prefill_context_parallel_size
     heads = model.num_attention_heads // parallel.tensor_parallel_size
@@ -39,7 +39,7 @@ def operator_shapes(config: VllmConfig) -> OperatorShapes:
         top_k=model.index_topk,
         block_size=config.cache_config.block_size,
         main_c8=main_cache_format(config).quantised,
-        indexer_c8=indexer_cache_format(config).quantised,
+        indexer_c8=indexer_cache_format(config, layer).quantised,
         num_experts=model.n_routed_experts,
         local_experts=-(-model.n_routed_experts // expert_shares),
         expert_width=model.moe_intermediate_size * expert_shares // moe_ranks,

@@ -61,7 +61,7 @@ def _expect_query(latent: Tensor, rope: Tensor, picks: Tensor) -> None:
 
 
 def _is_c8(cache: Planes) -> bool:
-    return cache[0].dtype == torch.int8
+    return cache[0].dtype.itemsize == 1
 
 
 def _for_cache(name: str, cache: Planes) -> str:
@@ -101,7 +101,7 @@ class Operators:
         return self._run["rope"](x, cos, sin, interleaved)
 
     def write_main(self, latent: Tensor, rope: Tensor, slots: Tensor, cache: Planes) -> None:
-        """Store latent [T, 512] and rope [T, 64] at distinct `slots` [T], quantised for int8.
+        """Store latent [T, 512] and rope [T, 64] at distinct `slots` [T], in the cache's format.
 
         Slot -1 writes nothing. Slot 0 lies in vLLM's null block and is never a live token's.
         """
@@ -114,7 +114,7 @@ class Operators:
             self._run["write_rows"]((latent, rope), slots, planes)
 
     def write_indexer(self, key: Tensor, slots: Tensor, cache: Planes) -> None:
-        """Store key [T, 128] as `write_main` does. For int8 it is already Hadamard-rotated."""
+        """Store key [T, 128] as `write_main` does. For 8 bits it is already Hadamard-rotated."""
         _expect("key", key, slots.shape[0], INDEXER_WIDTH)
         keys = cache[0].flatten(0, 1)
         if _is_c8(cache):
@@ -131,12 +131,14 @@ class Operators:
         out: Tensor,
         runs: Sequence[QueryRun],
         context_bounds: Sequence[int],
+        window: int | None = None,
     ) -> None:
         """Fill out [T, K] with each query's best visible positions, in any order, then -1.
 
-        Key j scores `sum over n of weights[t, n] * relu(query[t, n] . key[j])`. For an int8 cache
-        the query [T, N, 128] is already Hadamard-rotated; each head is quantised as a key is, and
-        its scale and the weights are rounded to fp16. Padding rows are all -1.
+        Key j scores `sum over n of weights[t, n] * relu(query[t, n] . key[j])`. For an 8-bit
+        cache the query [T, N, 128] is already Hadamard-rotated, and each head is quantised as a key
+        is. The weights are then rounded to fp16 for int8, and to bf16 for fp8. Padding rows are
+        all -1. With a `window`, only that many positions are visible, the query's own included.
 
         `runs` repeats the batch's query lengths on the host, and `context_bounds` gives for each
         run at least its longest key length.
@@ -147,7 +149,9 @@ class Operators:
         _expect("out", out, tokens, out.shape[1], dtype=torch.int32)
         _expect_batch(batch)
         select = self._run[_for_cache("select_topk", cache)]
-        select(query, weights, cache, batch, out, runs, context_bounds)
+        # Only the portable operator has a window, and only it is chosen for a layer with one.
+        options = {} if window is None else {"window": window}
+        select(query, weights, cache, batch, out, runs, context_bounds, **options)
 
     def selection_reads_context_bounds(self, cache: Planes) -> bool:
         """The vendor's indexers find the lengths on the device, and ignore the host's bounds."""

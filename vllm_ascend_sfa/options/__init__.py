@@ -3,9 +3,17 @@
 from vllm.config import CompilationMode, CUDAGraphMode, VllmConfig
 
 from vllm_ascend_sfa.log import logger
+from vllm_ascend_sfa.options.additional import (
+    attention_window,
+    frees_past_blocks,
+    refuse_unknown_keys,
+    splits_selection,
+)
 from vllm_ascend_sfa.options.formats import indexer_cache_format, main_cache_format
 from vllm_ascend_sfa.options.model import check_model
+from vllm_ascend_sfa.options.operators import forced_portable
 from vllm_ascend_sfa.options.refusals import refuse_unsupported
+from vllm_ascend_sfa.options.speculation import check_speculation
 
 DEFAULT_BLOCK_SIZE = 128
 _WORKER = "vllm_ascend_sfa.worker.worker.AscendSFAWorker"
@@ -18,8 +26,8 @@ def configure(config: VllmConfig) -> None:
     if config.model_config is not None:
         check_model(config.model_config)
         refuse_unsupported(config)
-        main_cache_format(config)
-        indexer_cache_format(config)
+        check_speculation(config)
+        _check_layer_settings(config)
     _choose_graph_mode(config)
 
     parallel = config.parallel_config
@@ -34,6 +42,22 @@ def configure(config: VllmConfig) -> None:
     parallel.dcp_q_replicate = False
     parallel.dcp_comm_backend = "ag_rs"
     config.kernel_config.enable_jit_warmup = False
+
+
+def _check_layer_settings(config: VllmConfig) -> None:
+    """Read now what layers read when they are built, so that a mistake stops no worker."""
+    refuse_unknown_keys(config)
+    main_cache_format(config)
+    indexer_cache_format(config)
+    forced_portable(config)
+    if not splits_selection(config) and config.additional_config.get("enable_dsa_cp"):
+        logger.info("enable_dsa_cp changes nothing: it divides work between TP ranks.")
+    layers = range(config.model_config.hf_text_config.num_hidden_layers + 1)
+    if any(attention_window(config, layer) for layer in layers) and not frees_past_blocks(config):
+        logger.info(
+            "Layers with a window keep all their blocks: vLLM frees none under DCP, or with its "
+            "hybrid cache manager off."
+        )
 
 
 def _choose_graph_mode(config: VllmConfig) -> None:

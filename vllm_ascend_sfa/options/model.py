@@ -37,6 +37,15 @@ def check_model(model: ModelConfig) -> None:
     _settle_topk_sharing(config)
 
 
+def reusing_layers(config: Any) -> set[int]:
+    """The layers that attend to an earlier layer's top-k, by the rule of vLLM's model class."""
+    layers = range(config.num_hidden_layers)
+    if (pattern := getattr(config, "index_topk_pattern", None)) is not None:
+        return {layer for layer, mark in zip(layers, pattern, strict=False) if mark == "S"}
+    first = config.index_skip_topk_offset - 1
+    return {layer for layer in layers if max(layer - first, 0) % config.index_topk_freq}
+
+
 def _settle_topk_sharing(config: Any) -> None:
     """Make vLLM's model class reuse top-k in every layer that has no indexer weights.
 
@@ -57,11 +66,7 @@ def _settle_topk_sharing(config: Any) -> None:
         pattern = "".join("S" if layer in weightless else "F" for layer in layers)
         config.index_topk_pattern = pattern
 
-    if pattern is None:
-        first = config.index_skip_topk_offset - 1
-        reusing = {layer for layer in layers if max(layer - first, 0) % config.index_topk_freq}
-    else:
-        reusing = {layer for layer, mark in enumerate(pattern) if mark == "S"}
+    reusing = reusing_layers(config)
     schedule = (
         "index_topk_freq and index_skip_topk_offset" if pattern is None else "index_topk_pattern"
     )

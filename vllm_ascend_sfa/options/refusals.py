@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from operator import attrgetter
-from typing import Any
 
 from vllm import envs
 from vllm.config import VllmConfig
@@ -14,7 +13,6 @@ _BLOCK_MULTIPLE, _LARGEST_BLOCK = 16, 1024
 
 # Option: the field that it sets, and the feature that it turns on.
 _MISSING_FEATURES = {
-    "--speculative-config": ("speculative_config", "speculative decoding"),
     "--quantization": ("model_config.quantization", "loading quantised weights"),
     "--enable-lora": ("lora_config", "LoRA"),
     "--kv-transfer-config": ("kv_transfer_config", "KV transfer"),
@@ -36,6 +34,8 @@ _MISSING_FEATURES = {
         "batch-sharded sampling",
     ),
     "--enable-eplb": ("parallel_config.enable_eplb", "expert load balancing"),
+    "--enable-elastic-ep": ("parallel_config.enable_elastic_ep", "elastic expert parallelism"),
+    "--enable-fault-tolerance": ("parallel_config.enable_fault_tolerance", "fault tolerance"),
     "--enable-dbo or --ubatch-size": ("parallel_config.use_ubatching", "micro-batching"),
     "--attention-backend": ("attention_config.backend", "another attention backend"),
     "use_non_causal in --attention-config": (
@@ -55,10 +55,6 @@ def _problems(config: VllmConfig) -> Iterator[ConfigurationError]:
         if attrgetter(field)(config):
             yield _missing(option, feature, "Leave it out")
     parallel = config.parallel_config
-    if parallel.pipeline_parallel_size > 1:
-        yield _missing("--pipeline-parallel-size", "pipeline parallelism", "Use TP or PCP")
-    if parallel.data_parallel_size > 1:
-        yield _missing("--data-parallel-size", "data parallelism", "Run separate servers")
     if config.load_config.load_format == "fastsafetensors":
         yield _missing("--load-format fastsafetensors", "this CUDA loader", "Leave it out")
     for variable in ("VLLM_DCP_Q_REPLICATE", "VLLM_MLA_DISABLE", "VLLM_BATCH_INVARIANT"):
@@ -84,14 +80,6 @@ def _problems(config: VllmConfig) -> Iterator[ConfigurationError]:
             "--dcp-kv-cache-interleave-size",
             "vLLM does not pass it on to the cache",
             "Use --cp-kv-cache-interleave-size",
-        )
-    yield from _additional_config_problems(config.additional_config)
-
-
-def _additional_config_problems(additional: Any) -> Iterator[ConfigurationError]:
-    for key in additional or ():
-        yield ConfigurationError(
-            f"{key!r} in --additional-config", "vllm-ascend-sfa has no such key", "Leave it out"
         )
 
 

@@ -22,11 +22,12 @@ class SparseImpl(AttentionImplBase):
     can_return_lse_for_decode = True
     supports_pcp = True
     supports_dcp = True
+    supports_mtp_with_cp_non_trivial_interleave_size = True
 
 
 class SparseBackend(AttentionBackend):
     supported_dtypes: ClassVar = [torch.bfloat16, torch.float16, torch.float32]
-    supported_kv_cache_dtypes: ClassVar = ["auto", "bfloat16", "float16", "int8"]
+    supported_kv_cache_dtypes: ClassVar = ["auto", "bfloat16", "float16", "int8", "fp8", "fp8_e4m3"]
 
     @staticmethod
     def get_impl_cls() -> type[SparseImpl]:

@@ -9,11 +9,13 @@ from vllm.config import VllmConfig
 from vllm.distributed.parallel_state import get_pcp_group
 from vllm.forward_context import get_forward_context
 from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
-from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager
+from vllm.model_executor.models.utils import extract_layer_index
+from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager, SlidingWindowManager
 from vllm.v1.kv_cache_interface import MLAAttentionSpec
 
-from vllm_ascend_sfa.cache.formats import CacheFormat, Planes
+from vllm_ascend_sfa.cache.formats import CacheFormat, Planes, movable
 from vllm_ascend_sfa.cache.layouts import CacheLayout
+from vllm_ascend_sfa.options.additional import attention_window, frees_past_blocks
 from vllm_ascend_sfa.paged.backend import SparseBackend
 
 
@@ -47,6 +49,7 @@ class CacheLayer(nn.Module, AttentionLayerBase):
         super().__init__()
         self.layer_name = name
         self.spec = spec
+        self.window = attention_window(config, extract_layer_index(name))
         self.impl = self.backend.get_impl_cls()()
         self.kv_cache: Planes = ()
         config.compilation_config.static_forward_context[name] = self
@@ -55,6 +58,8 @@ class CacheLayer(nn.Module, AttentionLayerBase):
         return self.backend
 
     def get_kv_cache_config(self, vllm_config: VllmConfig) -> Any:
+        if self.window is not None and frees_past_blocks(vllm_config):
+            return SlidingWindowManager.layer_config(self.spec, sliding_window=self.window)
         return FullAttentionManager.layer_config(self.spec)
 
     def bind_kv_cache(self, kv_cache: torch.Tensor) -> None:
@@ -63,7 +68,7 @@ class CacheLayer(nn.Module, AttentionLayerBase):
     def pages(self) -> list[torch.Tensor]:
         """Each plane with one row for each scheduler block, replicas included."""
         rows = self.spec.layout.rows_per_page
-        return [plane.view(-1, rows * plane.shape[-1]) for plane in self.kv_cache]
+        return [movable(plane).view(-1, rows * plane.shape[-1]) for plane in self.kv_cache]
 
     def step_metadata(self) -> Any:
         """This step's metadata, or None in the memory profile, which runs before caches exist."""
@@ -72,5 +77,11 @@ class CacheLayer(nn.Module, AttentionLayerBase):
 
 
 def rows_for_slots(rows: torch.Tensor, slots: torch.Tensor) -> torch.Tensor:
-    """The rows to store. In a PCP prefill the slots cover every rank's padded tokens, in order."""
-    return rows if slots.shape[0] == rows.shape[0] else get_pcp_group().all_gather(rows, dim=0)
+    """The rows to store.
+
+    In a PCP prefill the slots cover every rank's padded tokens, in order. In a draft step under
+    DP, the rows may be padded beyond the slots.
+    """
+    if slots.shape[0] > rows.shape[0]:
+        return get_pcp_group().all_gather(rows, dim=0)
+    return rows[: slots.shape[0]]

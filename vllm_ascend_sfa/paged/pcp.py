@@ -1,5 +1,6 @@
 """Prefill context parallelism (PCP): how a step's tokens are dealt to the ranks."""
 
+import copy
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -32,6 +33,23 @@ class AscendSFAPCPManager(PCPManager):
         chunk_len = -(-num_scheduled_tokens // chunks)
         last_chunk_empty = (chunks - 1) * chunk_len >= num_scheduled_tokens
         return ~is_prefilling | last_chunk_empty
+
+    def prepare_draft_prefill(self, input_batch: Any, input_ids: torch.Tensor) -> None:
+        """Every rank holds a batch of decodes whole, so the draft keeps its own inputs for it.
+
+        vLLM would switch to the rank's share, and leave switching back to Python that a graph's
+        replay skips.
+        """
+        self.draft_prefill_batch = None
+        if input_batch.has_prefill:
+            super().prepare_draft_prefill(input_batch, input_ids)
+
+    def step_buffers(self) -> tuple[Any, Any]:
+        """The input buffers and block tables that a partitioned batch's metadata points into."""
+        tables = copy.copy(self._block_tables)
+        tables.input_block_tables = list(self._local_block_tables)
+        tables.slot_mappings = self._gathered_kv_slot_mappings
+        return self.input_buffers, tables
 
     def gathered_tokens(self) -> GatheredTokens:
         """Describe the batch that was partitioned last. Every rank knows all of it."""

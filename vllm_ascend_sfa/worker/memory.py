@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from vllm.config import set_current_vllm_config
+from vllm.config import ParallelConfig, set_current_vllm_config
 
 from vllm_ascend_sfa.attention.layer import AttentionLayer
 from vllm_ascend_sfa.device.base import Device
@@ -30,19 +30,26 @@ class MemoryProfile(NamedTuple):
         )
 
 
+def ranks_on_host(parallel: ParallelConfig) -> int:
+    return parallel.local_world_size * max(parallel.data_parallel_size_local, 1)
+
+
 def profile_memory(runner: AscendSFAModelRunner, device: Device) -> MemoryProfile:
     config = runner.vllm_config
     with set_current_vllm_config(config):
         activations = device.peak_memory(runner.profile_run)
     spare = device.spare_memory(
         config.cache_config.resolved_gpu_memory_utilization,
-        config.parallel_config.local_world_size,
+        ranks_on_host(config.parallel_config),
         runner.get_model(),
     )
 
-    attention = runner.cache_layers(AttentionLayer)[0]
+    # The draft's rows may be wider than the target's.
+    layers = runner.cache_layers(AttentionLayer)
+    attention = max(layers, key=lambda layer: layer.spec.format.bytes_per_token)
+    decode_tokens = min(runner.max_num_reqs * runner.decode_query_len, runner.max_num_tokens)
     tiles = workspace_bytes(runner.device)
-    workspace = tiles + attention.dcp_workspace_bytes(runner.max_model_len, runner.max_num_reqs)
+    workspace = tiles + attention.dcp_workspace_bytes(runner.max_model_len, decode_tokens)
     # The graphs' shared pool holds the largest captured decode step apart from eager memory.
     graphs = 0
     if captured := config.compilation_config.max_cudagraph_capture_size:

@@ -4,14 +4,22 @@ from typing import Any, TypeVar
 
 from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 
+from vllm_ascend_sfa.graph.full_graph import FullGraph
 from vllm_ascend_sfa.indexer.metadata import AscendSFAIndexerMetadataBuilder
 from vllm_ascend_sfa.paged.layer import CacheLayer
 from vllm_ascend_sfa.paged.pcp import AscendSFAPCPManager
+from vllm_ascend_sfa.worker.pipeline import relay_topk
+from vllm_ascend_sfa.worker.speculator import AscendSFASpeculator
 
 Layer = TypeVar("Layer", bound=CacheLayer)
 
 
 class AscendSFAModelRunner(GPUModelRunner):
+    def __init__(self, *args: Any) -> None:
+        super().__init__(*args)
+        if self.speculator is not None:  # type: ignore[has-type]
+            self.speculator = AscendSFASpeculator(self.vllm_config, self.device)
+
     @property
     def pcp_manager_cls(self) -> type[AscendSFAPCPManager]:
         return AscendSFAPCPManager
@@ -19,6 +27,17 @@ class AscendSFAModelRunner(GPUModelRunner):
     def cache_layers(self, kind: type[Layer]) -> list[Layer]:
         layers = self.compilation_config.static_forward_context.values()
         return [layer for layer in layers if isinstance(layer, kind)]
+
+    def graphs(self) -> dict[str, list[FullGraph]]:
+        managers = {"target": self.cudagraph_manager}
+        if self.speculator is not None:
+            managers["first_draft_step"] = self.speculator.prefill_cudagraph_manager
+            managers["later_draft_steps"] = self.speculator.decode_cudagraph_manager
+        return {name: list(manager.graphs.values()) for name, manager in managers.items()}
+
+    def load_model(self, *args: Any, **kwargs: Any) -> None:
+        super().load_model(*args, **kwargs)
+        relay_topk(self.model, self.intermediate_tensors)
 
     def initialize_kv_cache(self, *args: Any, **kwargs: Any) -> None:
         super().initialize_kv_cache(*args, **kwargs)

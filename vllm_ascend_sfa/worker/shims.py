@@ -1,4 +1,4 @@
-"""Every assignment into torch or vLLM, made in worker processes only. A test pins the list."""
+"""Every assignment into torch or vLLM. A test pins the list."""
 
 from collections.abc import Mapping
 from pkgutil import resolve_name
@@ -7,8 +7,15 @@ from typing import Any
 import torch
 
 from vllm_ascend_sfa.device.base import Device
-from vllm_ascend_sfa.graph.manager import ModelGraphManager
 from vllm_ascend_sfa.ops.matmul import linear
+from vllm_ascend_sfa.options.declared_cache import settle_cache_dtype
+
+# Made where flags are parsed. The others are made only in workers.
+OPTION_REPLACEMENTS = {
+    # vLLM follows only ModelOpt's declaration here, and later rewrites "bfloat16" into "auto".
+    # So this is the last point at which the two can be told apart.
+    "vllm.engine.arg_utils.resolve_kv_cache_dtype_string": settle_cache_dtype,
+}
 
 
 def _unquantised_gemm(
@@ -18,6 +25,8 @@ def _unquantised_gemm(
 
 
 def replacements(device: Device) -> Mapping[str, Any]:
+    from vllm_ascend_sfa.graph.manager import ModelGraphManager  # slow, and needs a worker
+
     return {
         # The runner calls torch's stream, event and memory functions directly, with no hook.
         **device.torch_replacements(),
@@ -31,7 +40,15 @@ def replacements(device: Device) -> Mapping[str, Any]:
 
 
 def install_shims(device: Device) -> None:
-    for path, replacement in replacements(device).items():
+    _assign(replacements(device))
+
+
+def install_option_shims() -> None:
+    _assign(OPTION_REPLACEMENTS)
+
+
+def _assign(by_path: Mapping[str, Any]) -> None:
+    for path, replacement in by_path.items():
         owner_path, _, name = path.rpartition(".")
         owner = resolve_name(owner_path)
         getattr(owner, name)  # fails if an upgrade has moved it

@@ -4,6 +4,7 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
+from vllm.distributed.parallel_state import get_pcp_group, get_tp_group
 from vllm.utils.torch_utils import set_random_seed
 from vllm.v1.worker.gpu_worker import Worker, init_worker_distributed_environment
 from vllm.v1.worker.worker_base import CompilationTimes
@@ -15,7 +16,9 @@ from vllm_ascend_sfa.errors import ConfigurationError
 from vllm_ascend_sfa.indexer.layer import IndexerLayer
 from vllm_ascend_sfa.layers import register_layers
 from vllm_ascend_sfa.log import logger
-from vllm_ascend_sfa.worker.memory import profile_memory
+from vllm_ascend_sfa.paged.layer import CacheLayer
+from vllm_ascend_sfa.worker.memory import profile_memory, ranks_on_host
+from vllm_ascend_sfa.worker.report import describe_caches, format_names
 from vllm_ascend_sfa.worker.runner import AscendSFAModelRunner
 from vllm_ascend_sfa.worker.shims import install_shims
 
@@ -55,7 +58,9 @@ class AscendSFAWorker(Worker):
 
     def load_model(self, *, load_dummy_weights: bool = False) -> None:
         super().load_model(load_dummy_weights=load_dummy_weights)
-        current_device().use_host_threads(self.parallel_config.local_world_size)
+        current_device().use_host_threads(ranks_on_host(self.parallel_config))
+        if get_tp_group().rank_in_group == get_pcp_group().rank_in_group == 0:
+            logger.info("Caches: %s.", describe_caches(self.model_runner.cache_layers(CacheLayer)))
 
     @torch.inference_mode()
     def determine_available_memory(self) -> int:
@@ -82,11 +87,13 @@ class AscendSFAWorker(Worker):
     def sfa_report(self) -> dict[str, Any]:
         """What this rank runs on and has done, for `LLM.collective_rpc("sfa_report")`."""
         runner = self.model_runner
-        graphs = runner.cudagraph_manager.graphs.values()
+        graphs = runner.graphs()
+        replays = {name: sum(graph.replays for graph in each) for name, each in graphs.items()}
         return {
             "device": current_device().name(self.local_rank),
-            "main_cache": runner.cache_layers(AttentionLayer)[0].spec.format.name,
-            "indexer_cache": runner.cache_layers(IndexerLayer)[0].spec.format.name,
-            "graphs_captured": len(graphs),
-            "graph_replays": sum(graph.replays for graph in graphs),
+            "main_cache": format_names(runner.cache_layers(AttentionLayer)),
+            "indexer_cache": format_names(runner.cache_layers(IndexerLayer)),
+            "graphs_captured": sum(map(len, graphs.values())),
+            "graph_replays": replays.pop("target"),
+            "draft_graph_replays": replays,
         }

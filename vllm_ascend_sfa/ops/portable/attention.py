@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from vllm_ascend_sfa.cache.batch import PagedBatch, paged_slots, request_of_tokens
-from vllm_ascend_sfa.cache.formats import LATENT_WIDTH, ROPE_WIDTH, Planes, half_dtype
+from vllm_ascend_sfa.cache.formats import LATENT_WIDTH, ROPE_WIDTH, Planes, half_dtype, take_rows
 from vllm_ascend_sfa.ops.quantise import unpack_main_rows
 from vllm_ascend_sfa.ops.workspace import tile_elements
 
@@ -47,8 +47,8 @@ def _attend(
     # A row that nobody wrote may hold NaN, which a zero weight would not hide. So unused picks
     # read the token's first pick, and a token without any has its output cleared.
     rows = torch.where(unused, slots[:, :1].clamp(min=0), slots).view(-1)
-    picked = [plane.flatten(0, 1).index_select(0, rows) for plane in cache]
-    if cache[0].dtype == torch.int8:
+    picked = [take_rows(plane.flatten(0, 1), rows) for plane in cache]
+    if cache[0].dtype.itemsize == 1:
         picked = list(unpack_main_rows(picked[0], half_dtype(latent.dtype)))
     key_latent, key_rope = (part.float().unflatten(0, slots.shape) for part in picked)
 

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from vllm_ascend_sfa.ops.quantise import fp16_scale, pack_main_rows, quantise
+from vllm_ascend_sfa.cache.formats import movable
+from vllm_ascend_sfa.ops.quantise import pack_main_rows, quantise_indexer_rows
 
 
 def write_rows(rows: Sequence[Tensor], slots: Tensor, planes: Sequence[Tensor]) -> None:
@@ -13,14 +14,14 @@ def write_rows(rows: Sequence[Tensor], slots: Tensor, planes: Sequence[Tensor]) 
     # already holds instead.
     live = (slots > 0) & (slots < planes[0].shape[0])
     targets = (slots * live).long()
-    for values, plane in zip(rows, planes, strict=True):
+    for values, plane in zip(map(movable, rows), map(movable, planes), strict=True):
         plane.index_copy_(0, targets, torch.where(live.unsqueeze(1), values, plane[:1]))
 
 
 def write_main_c8(latent: Tensor, rope: Tensor, slots: Tensor, cache: Tensor) -> None:
-    write_rows((pack_main_rows(latent, rope),), slots, (cache,))
+    write_rows((pack_main_rows(latent, rope, cache.dtype),), slots, (cache,))
 
 
 def write_indexer_c8(key: Tensor, slots: Tensor, key_cache: Tensor, scale_cache: Tensor) -> None:
-    values, scale = quantise(key)
-    write_rows((values, fp16_scale(scale)), slots, (key_cache, scale_cache.unsqueeze(1)))
+    rows = quantise_indexer_rows(key, key_cache.dtype)
+    write_rows(rows, slots, (key_cache, scale_cache.unsqueeze(1)))

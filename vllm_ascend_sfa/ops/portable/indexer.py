@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from vllm_ascend_sfa.cache.batch import PagedBatch, QueryRun
-from vllm_ascend_sfa.cache.formats import Planes
-from vllm_ascend_sfa.ops.quantise import fp16_scale, quantise
+from vllm_ascend_sfa.cache.formats import Planes, take_rows
+from vllm_ascend_sfa.ops.quantise import head_weights, quantise_indexer_rows
 from vllm_ascend_sfa.ops.workspace import tile_elements
 
 # Narrower products than this run well below the machine's matmul rate.
@@ -26,6 +26,7 @@ def select_topk(
     out: Tensor,
     runs: Sequence[QueryRun],
     context_bounds: Sequence[int],
+    window: int | None = None,
 ) -> None:
     tile = tile_elements(query.device)
     first_request = first_token = 0
@@ -42,15 +43,12 @@ def select_topk(
         later_queries = torch.arange(run.query_len - 1, -1, -1, dtype=out.dtype, device=out.device)
         visible = (batch.key_lens[requests, None] - later_queries).unsqueeze(-1)
         rows = min(tile // max(context, 1), tile // (query.shape[1] * _KEYS_PER_PRODUCT))
+        # Each request of a panel also brings at least one block of its own keys.
+        rows = min(rows, tile // cache[0][0].numel() * run.query_len)
         for panel in _panels(run, max(rows, 1)):
             reach = context - (run.query_len - panel[1].stop)
-            picks = torch.arange(out.shape[1], dtype=out.dtype, device=out.device)
-            if reach > out.shape[1]:
-                scores = _scores(
-                    run_query[panel], run_weights[panel], cache, table[panel[0], :], reach, tile
-                )
-                picks = _best(scores, visible[panel], picks)
-            run_out[panel] = torch.where(picks < visible[panel], picks, -1)
+            tensors = run_query[panel], run_weights[panel], cache, table[panel[0]], visible[panel]
+            run_out[panel] = _select(*tensors, out.shape[1], reach, window, tile)
     out[first_token:].fill_(-1)
 
 
@@ -64,6 +62,39 @@ def _panels(run: QueryRun, rows: int) -> Iterator[tuple[slice, slice]]:
             yield slice(request, request + requests), slice(start, stop)
 
 
+def _select(
+    query: Tensor,
+    weights: Tensor,
+    cache: Planes,
+    table: Tensor,
+    visible: Tensor,
+    top_k: int,
+    reach: int,
+    window: int | None,
+    tile: int,
+) -> Tensor:
+    """Picks [R, Q, K] for a panel whose queries see at most `reach` keys, `visible` [R, Q, 1]."""
+    picks = torch.arange(top_k, dtype=visible.dtype, device=visible.device)
+    if window is None:
+        if reach > top_k:
+            picks = _best(_scores(query, weights, cache, table, reach, tile), visible, picks)
+        return torch.where(picks < visible, picks, -1)
+
+    first = (visible - window).clamp_(min=0)
+    count = visible - first
+    if min(reach, window) > top_k:
+        # Score only the blocks that the panel's windows touch, then cut out each query's own.
+        block_size, span = cache[0].shape[1], min(reach, window)
+        reach = span + query.shape[1] + block_size
+        first_block = first[:, 0] // block_size
+        columns = first_block + torch.arange(-(-reach // block_size), device=table.device)
+        near = table.gather(1, columns.clamp_(max=table.shape[1] - 1))
+        scores = _scores(query, weights, cache, near, reach, tile)
+        own = first - first_block.unsqueeze(1) * block_size + torch.arange(span, device=near.device)
+        picks = _best(scores.gather(2, own), count, picks)
+    return torch.where(picks < count, picks + first, -1)
+
+
 def _scores(
     query: Tensor, weights: Tensor, cache: Planes, table: Tensor, reach: int, tile: int
 ) -> Tensor:
@@ -73,8 +104,8 @@ def _scores(
     block_size = keys.shape[1]
     if key_scales:
         # Scales are never negative, so they move out of the relu.
-        query, query_scale = quantise(query)
-        weights = weights.half().float() * fp16_scale(query_scale).squeeze(-1)
+        query, query_scale = quantise_indexer_rows(query, keys.dtype)
+        weights = head_weights(weights, keys.dtype).float() * query_scale.squeeze(-1)
     query = query.float().reshape(requests, queries * heads, width)
     weights = weights.float().reshape(requests * queries, 1, heads)
 
@@ -83,7 +114,7 @@ def _scores(
     stretches = []
     for start in range(0, num_blocks, step):
         blocks = table[:, start : min(start + step, num_blocks)].reshape(-1)
-        stretch = keys.index_select(0, blocks).view(requests, -1, width).float()
+        stretch = take_rows(keys, blocks).view(requests, -1, width).float()
         logits = torch.bmm(query, stretch.transpose(1, 2)).relu_()
         scores = torch.bmm(weights, logits.view(requests * queries, heads, -1))
         scores = scores.view(requests, queries, -1)

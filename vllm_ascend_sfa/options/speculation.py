@@ -1,0 +1,55 @@
+"""The speculative settings that the plugin serves: one MTP layer, run as the target is."""
+
+from vllm.config import VllmConfig
+
+from vllm_ascend_sfa.errors import ConfigurationError
+from vllm_ascend_sfa.log import logger
+from vllm_ascend_sfa.options.declared_cache import settle_cache_dtype
+from vllm_ascend_sfa.options.formats import resolve_dtype
+
+
+def check_speculation(config: VllmConfig) -> None:
+    draft, parallel = config.speculative_config, config.parallel_config
+    if draft is None:
+        return
+    only_value = {
+        "method": "mtp",
+        "rejection_sample_method": "standard",
+        "enable_adaptive_verification": False,
+        "attention_backend": None,
+        "draft_lm_head_quantization": None,
+        "draft_tensor_parallel_size": parallel.tensor_parallel_size,
+        "draft_decode_context_parallel_size": parallel.decode_context_parallel_size,
+    }
+    for key, supported in only_value.items():
+        if (value := getattr(draft, key)) not in (None, supported):
+            remedy = "Leave it out" if supported is None else f"Use {supported!r}"
+            raise _refusal(key, f"vllm-ascend-sfa does not support {value!r}", remedy)
+    layers = getattr(draft.draft_model_config.hf_config, "num_nextn_predict_layers", 0)
+    if layers != 1:
+        raise _refusal(
+            "method",
+            f"it needs a checkpoint with one MTP layer, and num_nextn_predict_layers is {layers}",
+            "Leave --speculative-config out",
+        )
+
+    asked = draft.kv_cache_dtype
+    settled = settle_cache_dtype(asked or config.cache_config.cache_dtype, draft.draft_model_config)
+    if asked is not None:
+        draft.kv_cache_dtype = settled
+        resolve_dtype("kv_cache_dtype in --speculative-config", settled, config.model_config.dtype)
+
+    shares_topk = getattr(
+        draft.draft_model_config.hf_config, "index_share_for_mtp_iteration", False
+    )
+    if shares_topk and parallel.prefill_context_parallel_size > 1:
+        logger.warning(
+            "index_share_for_mtp_iteration is off: vLLM does not share top-k between draft steps "
+            "under PCP, so each step selects its own."
+        )
+    if draft.enforce_eager is False and config.model_config.enforce_eager:
+        logger.warning("The draft runs eagerly despite its enforce_eager, because the target does.")
+
+
+def _refusal(key: str, cause: str, remedy: str) -> ConfigurationError:
+    return ConfigurationError(f"{key} in --speculative-config", cause, remedy)
