@@ -1,0 +1,87 @@
+from functools import cache
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from tests.ut import formulas
+from tests.ut.data.vectors import upstream_cases
+from tests.ut.ranks import Rank, pcp_ranks
+from tests.ut.steps import Step, seeded, shuffled_table
+
+# (queries, earlier positions) of each request
+batches = st.lists(st.tuples(st.integers(1, 20), st.integers(0, 70)), min_size=1, max_size=6)
+
+
+@pytest.fixture(scope="module")
+def config(make_config):
+    return cache(lambda pcp_size=1: make_config(prefill_context_parallel_size=pcp_size))
+
+
+@upstream_cases("replicated", "builder")
+def test_table_and_slots_match_upstream(config, inputs, outputs):
+    step = Step.recorded(inputs)
+    block_size, dcp_size = inputs["kernel_block_size"], inputs["dcp_size"]
+    for dcp_rank in range(dcp_size):
+        rank = Rank(config(), len(step.table[0]), block_size, dcp_size, block_size, dcp_rank)
+        common = rank.prepare(step).replace(
+            positions=torch.tensor(inputs["positions"]),
+            num_actual_tokens=inputs["num_actual_tokens"],
+        )
+        built = rank.indexer.build(0, common)
+        assert built.batch.block_table.tolist() == outputs["block_table"]
+        assert built.slots.tolist() == outputs["slot_mapping"]
+        assert built.batch.key_lens.tolist() == inputs["seq_lens"]
+        assert built.batch.query_ends.tolist() == inputs["query_start_loc"][1:]
+        assert built.slots.dtype == built.batch.block_table.dtype == torch.int32
+
+
+@upstream_cases("pcp_slots")
+def test_pcp_ordered_slots_match_upstream(config, inputs, outputs):
+    step, dcp_size = Step.recorded(inputs), inputs["dcp_size"]
+    ranks = pcp_ranks(config(inputs["pcp_size"]), step, inputs["kernel_block_size"], dcp_size)
+    for rank, segments in zip(ranks, outputs["segments"], strict=True):
+        _, built = rank.build(step)
+        assert built.slots.tolist() == outputs["pcp_slot_mapping"]
+        assert built.batch.key_lens.tolist() == [
+            inputs["positions"][first] + length for _, first, length in segments
+        ]
+        assert built.batch.block_table.tolist() == [
+            formulas.replicated_table(step.table[request], dcp_size) for request, _, _ in segments
+        ]
+
+
+@seeded
+@given(st.lists(batches, min_size=2, max_size=2), st.sampled_from([1, 2, 3, 8]), st.integers(0, 3))
+def test_successive_steps_follow_the_formulas(config, steps, dcp_size, padding):
+    rank = Rank(config(), 23, block_size=4, dcp_size=dcp_size, dcp_rank=dcp_size - 1)
+    for seed, requests in enumerate(steps):
+        table = shuffled_table(len(requests), 23, seed)
+        step = Step([(new, old + new) for new, old in requests], table, padding)
+        _, built = rank.build(step)
+
+        assert built.slots.tolist() == step.indexer_slots(4, dcp_size) + [-1] * padding
+        assert (built.runs, built.context_bounds) == step.runs_and_bounds()
+        for row, blocks, length in zip(built.batch.block_table, table, step.lengths, strict=True):
+            live = -(-length // 4)
+            assert row[:live].tolist() == formulas.replicated_table(blocks, dcp_size)[:live]
+
+
+def test_tokens_past_the_actual_count_write_nothing(config):
+    rank = Rank(config(), 2, block_size=4, dcp_size=2)
+    common = rank.prepare(Step([(8, 10)], [[5, 2]])).replace(num_actual_tokens=6)
+    assert rank.indexer.build(0, common).slots.tolist() == [42, 43, 44, 45, 46, 47, -1, -1]
+
+
+def test_the_main_caches_slots_are_not_needed(config):
+    rank = Rank(config(), 2, block_size=4, dcp_size=2)
+    common = rank.prepare(Step([(8, 10)], [[5, 2]])).replace(slot_mapping=None)
+    assert rank.indexer.build(0, common).slots.tolist() == [42, 43, 44, 45, 46, 47, 16, 17]
+
+
+def test_graph_updates_follow_the_last_step_down_as_well_as_up(config):
+    rank = Rank(config(), 9)
+    for lengths in ([1000, 3], [5, 70]):
+        rank.build(Step([*((1, n) for n in lengths), (0, 0)], shuffled_table(3, 9), padding=1))
+        assert rank.indexer.graph_updates() == {"context_bounds": [max(lengths)]}

@@ -1,0 +1,90 @@
+"""Attention and MoE blocks, as vLLM's model class builds them, against transformers' own."""
+
+import gc
+from functools import cache
+
+import pytest
+import torch
+from vllm.config import set_current_vllm_config
+from vllm.model_executor.model_loader import get_model
+
+from tests.ut.ranks import Rank, bind_poisoned_cache
+from tests.ut.steps import Products, Step, randn
+from vllm_ascend_sfa.accuracy.reference import load_model
+from vllm_ascend_sfa.device.cpu import CpuDevice
+from vllm_ascend_sfa.layers import register_layers
+from vllm_ascend_sfa.paged.layer import CacheLayer
+from vllm_ascend_sfa.worker.shims import replacements
+
+pytestmark = pytest.mark.usefixtures("one_rank")
+
+TOKENS, TABLE = 140, [[2, 1]]
+GEMM = "vllm.model_executor.layers.utils.default_unquantized_gemm"
+
+
+def load(config):
+    register_layers()
+    gc.freeze()  # the loader collects garbage, which takes seconds with all of vLLM imported
+    with set_current_vllm_config(config):
+        model = get_model(vllm_config=config)
+    gc.unfreeze()
+    for layer in model.modules():
+        if isinstance(layer, CacheLayer):
+            bind_poisoned_cache(layer, 3)
+    return model.model, Rank(config, 2)
+
+
+@pytest.fixture(scope="module")
+def models(checkpoint, make_config):
+    @cache
+    def both(architecture):
+        directory = checkpoint(architecture)
+        reference = load_model(directory, experts_implementation="eager")
+        return *load(make_config(directory)), reference.model
+
+    return both
+
+
+@pytest.mark.parametrize("architecture", ["deepseek_v32", "glm_moe_dsa"])
+@torch.inference_mode()
+def test_attention_blocks_over_a_chunked_prefill_and_a_decode(models, architecture):
+    model, rank, reference = models(architecture)
+    seen = []
+    hooks = [
+        layer.self_attn.register_forward_hook(
+            lambda _, args, kwargs, out: seen.append((kwargs["hidden_states"][0], out[0][0])),
+            with_kwargs=True,
+        )
+        for layer in reference.layers
+    ]
+    reference(inputs_embeds=randn(1, TOKENS, reference.config.hidden_size))
+    for hook in hooks:
+        hook.remove()
+
+    for start, end in [(0, 100), (100, TOKENS - 1), (TOKENS - 1, TOKENS)]:
+        with rank.running(Step([(end - start, end)], TABLE)):
+            for layer, (hidden, expected) in zip(model.layers, seen, strict=True):
+                out = layer.self_attn(torch.arange(start, end), hidden[start:end], None)
+                torch.testing.assert_close(out, expected[start:end], atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("architecture", ["deepseek_v32", "glm_moe_dsa"])
+@torch.inference_mode()
+def test_moe_block(models, architecture):
+    model, rank, reference = models(architecture)
+    hidden = randn(30, reference.config.hidden_size)
+    expected = reference.layers[1].mlp(hidden[None])[0]
+    with rank.running(Step([(30, 30)], TABLE)):
+        torch.testing.assert_close(model.layers[1].mlp(hidden), expected)
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+@torch.inference_mode()
+def test_a_16_bit_model_reaches_no_16_bit_product(make_config, monkeypatch, dtype):
+    monkeypatch.setattr(GEMM, replacements(CpuDevice())[GEMM])
+    int8 = {"kv_cache_dtype": "int8", "attention_config": {"indexer_kv_dtype": "int8"}}
+    model, rank = load(make_config(dtype=dtype, **int8))
+    with rank.running(Step([(100, 100)], TABLE)), Products() as products:
+        hidden = model(torch.arange(100), torch.arange(100), None)
+    assert products.dtypes == {torch.float32}
+    assert hidden.dtype == getattr(torch, dtype) and hidden.isfinite().all()

@@ -1,0 +1,55 @@
+"""Rules that both metadata builders keep."""
+
+from dataclasses import fields
+
+import numpy as np
+import pytest
+import torch
+from torch.utils._pytree import tree_leaves
+
+from tests.ut.ranks import Rank
+from tests.ut.steps import Step, shuffled_table
+
+MIXED = Step([(1, 40), (9, 9), (21, 70)], shuffled_table(3, 5))
+
+
+@pytest.fixture(scope="module", params=[1, 2], ids=["no PCP", "PCP"])
+def config(make_config, request):
+    return make_config(prefill_context_parallel_size=request.param)
+
+
+def contents(metadata):
+    values = [getattr(metadata, field.name) for field in fields(metadata) if field.name != "owner"]
+    arrays = torch.Tensor | np.ndarray
+    return [leaf.tolist() if isinstance(leaf, arrays) else leaf for leaf in tree_leaves(values)]
+
+
+@pytest.mark.parametrize("dcp_size", [1, 2])
+def test_input_is_unchanged_and_order_is_irrelevant(config, dcp_size):
+    results = []
+    for order in (("attention", "indexer"), ("indexer", "attention")):
+        rank = Rank(config, 5, block_size=16, dcp_size=dcp_size)
+        common = rank.prepare(MIXED)
+        before = contents(common)
+        built = {name: getattr(rank, name).build(0, common) for name in order}
+        assert contents(common) == before
+        results.append({name: contents(metadata) for name, metadata in built.items()})
+    assert results[0] == results[1]
+
+
+@pytest.mark.parametrize("dcp_size", [1, 2])
+def test_what_a_graph_reads_keeps_its_address_between_decode_steps(config, dcp_size):
+    rank = Rank(config, 5, block_size=16, dcp_size=dcp_size)
+
+    def tensors(lengths):
+        step = Step([(1, length) for length in lengths], shuffled_table(2, 5, seed=sum(lengths)))
+        return [tensor for built in rank.build(step) for tensor in (built.slots, *built.batch)]
+
+    captured = tensors([1, 1])
+    rank.build(MIXED)
+    for old, new in zip(captured, tensors([80, 33]), strict=True):
+        assert (new.data_ptr(), new.shape, new.stride()) == (
+            old.data_ptr(),
+            old.shape,
+            old.stride(),
+        )

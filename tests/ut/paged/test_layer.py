@@ -1,0 +1,46 @@
+import pytest
+import torch
+from vllm.config import set_current_vllm_config
+
+from tests.ut.ranks import cache_layers
+from tests.ut.steps import written_slots
+
+INT8_INDEXER = {"indexer_kv_dtype": "int8"}
+
+
+def test_two_configurations_in_one_process_keep_their_own_formats(make_config):
+    configs = [
+        make_config(dtype="bfloat16", kv_cache_dtype="int8"),
+        make_config(dtype="bfloat16", attention_config=INT8_INDEXER),
+    ]
+    with set_current_vllm_config(configs[1]):
+        layers = [layer for config in configs for layer in cache_layers(config)]
+    assert [layer.spec.page_size_bytes // 128 for layer in layers] == [656, 256, 1152, 130]
+
+
+@pytest.fixture(scope="module")
+def dcp_config(make_config):
+    return make_config(
+        dtype="bfloat16",
+        attention_config=INT8_INDEXER,
+        tensor_parallel_size=4,
+        decode_context_parallel_size=4,
+    )
+
+
+def test_under_dcp_a_page_holds_a_share_of_the_main_rows_and_all_indexer_keys(dcp_config):
+    main, indexer = cache_layers(dcp_config)
+    assert main.spec.page_size_bytes == 512 * 1152 // 4
+    assert indexer.spec.page_size_bytes == 512 * 130
+    # With two dtypes vLLM would zero new pages as if their bytes were adjacent.
+    assert main.spec.dtype == indexer.spec.dtype
+
+
+def test_a_row_of_pages_is_one_scheduler_block_in_every_plane(dcp_config):
+    for layer, rows in zip(cache_layers(dcp_config), [128, 512], strict=True):
+        memory = torch.full((3, layer.spec.page_size_bytes), 0xFF, dtype=torch.uint8)
+        layer.bind_kv_cache(memory)
+        for pages in layer.pages():
+            pages[1].zero_()
+        assert written_slots(layer.kv_cache) == list(range(rows, 2 * rows))
+        assert (memory == 0).sum() == layer.spec.page_size_bytes
