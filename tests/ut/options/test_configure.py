@@ -1,0 +1,104 @@
+import pytest
+import torch
+from vllm.config import CompilationMode, CUDAGraphMode
+from vllm.platforms import current_platform
+from vllm.v1.worker.utils import select_common_block_size
+
+from tests.ut.options.refusal import refused
+from tests.ut.ranks import cache_layers
+from vllm_ascend_sfa.options import configure
+from vllm_ascend_sfa.options.formats import indexer_cache_format, main_cache_format
+
+
+def test_defaults(make_config):
+    config = make_config(dtype="auto")
+    assert config.model_config.dtype == torch.bfloat16
+    assert main_cache_format(config).name == indexer_cache_format(config).name == "bfloat16"
+    assert config.compilation_config.cudagraph_mode == CUDAGraphMode.FULL_DECODE_ONLY
+    assert config.compilation_config.mode == CompilationMode.NONE
+    assert config.compilation_config.cudagraph_capture_sizes == [1, 2, 4, 8]
+    assert config.parallel_config.worker_cls.endswith(".AscendSFAWorker")
+
+
+def test_configuring_again_changes_nothing(make_config, checkpoint):
+    config = make_config(checkpoint("glm_moe_dsa"), kv_cache_dtype="int8", block_size=64)
+    parts = config.cache_config, config.parallel_config, config.compilation_config
+    before = repr((parts, config.model_config.hf_config))
+    configure(config)
+    assert repr((parts, config.model_config.hf_config)) == before
+
+
+@pytest.mark.parametrize(
+    ("flags", "mode"),
+    [
+        ({"enforce_eager": True}, "NONE"),
+        ({"optimization_level": 0}, "NONE"),
+        ({"compilation_config": {"cudagraph_mode": "NONE"}}, "NONE"),
+        ({"compilation_config": {"cudagraph_mode": "FULL"}}, "FULL_DECODE_ONLY"),
+        ({"compilation_config": {"cudagraph_mode": "PIECEWISE", "mode": 3}}, "FULL_DECODE_ONLY"),
+    ],
+)
+def test_graph_mode(make_config, flags, mode):
+    compilation = make_config(**flags).compilation_config
+    assert (compilation.cudagraph_mode.name, compilation.mode) == (mode, CompilationMode.NONE)
+
+
+def test_glm_runs_dcp_as_deepseek_does(make_config, checkpoint):
+    sizes = {"tensor_parallel_size": 2, "decode_context_parallel_size": 2}
+    parallel = make_config(checkpoint("glm_moe_dsa"), **sizes).parallel_config
+    assert (parallel.dcp_q_replicate, parallel.dcp_comm_backend) == (False, "ag_rs")
+
+
+@pytest.mark.parametrize(("asked", "size"), [(None, 128), (16, 16), (64, 64), (128, 128)])
+def test_scenario_23_scheduler_and_both_caches_agree_on_the_block_size(make_config, asked, size):
+    """With the flag omitted, or 16, 64 or 128, nothing changes the size afterwards."""
+    config = make_config(**{"block_size": asked} if asked else {})
+    layers = cache_layers(config)
+    current_platform.update_block_size_for_backend(config)
+    backends = [layer.get_attn_backend() for layer in layers]
+    assert config.cache_config.block_size == select_common_block_size(size, backends) == size
+    assert [layer.spec.block_size for layer in layers] == [size, size]
+
+
+@pytest.mark.parametrize("size", [8, 24, 2048])
+def test_scenario_23_other_block_sizes_are_refused_at_start_up(make_config, size):
+    """The vendor's operators would not take them."""
+    with refused(f"--block-size {size}", "multiples of 16 up to 1024", "128"):
+        make_config(block_size=size)
+
+
+@pytest.mark.parametrize(
+    ("flags", "option", "cause", "remedy"),
+    [
+        ({"kv_cache_dtype": "int8_per_token_head"}, "--kv-cache-dtype", "has no", "int8"),
+        ({"attention_config": {"indexer_kv_dtype": "bf16"}}, "indexer_kv_dtype", "bf16", "int8"),
+        ({"cp_kv_cache_interleave_size": 48}, "--cp-kv-cache-interleave-size 48", "128", "divisor"),
+        ({"dcp_kv_cache_interleave_size": 4}, "--dcp-kv-cache", "pass it on", "--cp-kv-cache"),
+        ({"additional_config": {"enable_typo": 1}}, "'enable_typo'", "no such key", "Use"),
+        ({"enable_lora": True}, "--enable-lora", "LoRA", "Leave it out"),
+        ({"cpu_offload_gb": 1}, "--cpu-offload-gb", "offloading", "Leave it out"),
+        ({"offload_group_size": 2}, "--offload-group-size", "offloading", "Leave it out"),
+        ({"kv_offloading_size": 1}, "--kv-offloading-size", "offloading", "Leave it out"),
+        ({"enable_prompt_embeds": True}, "--enable-prompt-embeds", "embeddings", "Leave it out"),
+        ({"runner": "pooling"}, "--runner pooling", "pooling", "Leave it out"),
+        ({"attention_backend": "TRITON_MLA"}, "--attention-backend", "backend", "Leave it out"),
+        ({"attention_config": {"use_non_causal": True}}, "use_non_causal", "causal", "Leave it"),
+    ],
+)
+def test_a_refusal_names_option_cause_and_remedy(make_config, flags, option, cause, remedy):
+    with refused(option, cause, remedy):
+        make_config(**flags)
+
+
+@pytest.mark.parametrize("name", ["VLLM_DCP_Q_REPLICATE", "VLLM_MLA_DISABLE"])
+def test_variables_that_would_change_the_model_are_refused(make_config, monkeypatch, name):
+    monkeypatch.setenv(name, "1")
+    with refused(name, "does not support", "Unset it"):
+        make_config()
+
+
+def test_a_cache_may_be_asked_for_by_the_models_own_dtype(make_config):
+    config = make_config(
+        dtype="bfloat16", kv_cache_dtype="bfloat16", attention_config={"indexer_kv_dtype": "bf16"}
+    )
+    assert main_cache_format(config).name == indexer_cache_format(config).name == "bfloat16"

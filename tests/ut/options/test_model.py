@@ -1,0 +1,100 @@
+import json
+
+import pytest
+from vllm.config import set_current_vllm_config
+from vllm.model_executor.model_loader.utils import initialize_model
+from vllm.model_executor.models import ModelRegistry
+from vllm.model_executor.models.deepseek_v2 import DeepseekV3ForCausalLM
+
+from tests.ut.options.refusal import refused
+from vllm_ascend_sfa.accuracy.tiny_model import TinyModel
+from vllm_ascend_sfa.layers import register_layers
+
+SCHEDULE_KEYS = ("index_topk_freq", "index_skip_topk_offset", "indexer_types")
+
+
+def types(marks):
+    return ["shared" if mark == "S" else "full" for mark in marks]
+
+
+@pytest.fixture
+def config_with(make_config, tmp_path):
+    """The configuration of a six-layer GLM whose config.json has no schedule but the given one."""
+
+    def make(**settings):
+        published = TinyModel("glm_moe_dsa", num_layers=6).config
+        published = {key: value for key, value in published.items() if key not in SCHEDULE_KEYS}
+        (tmp_path / "config.json").write_text(json.dumps(published | settings))
+        return make_config(tmp_path)
+
+    return make
+
+
+def test_another_architecture_is_refused_by_name(config_with, monkeypatch):
+    # vLLM starts a process to inspect a model, unless it was registered as a class.
+    monkeypatch.setattr(ModelRegistry, "models", dict(ModelRegistry.models))
+    ModelRegistry.register_model("OtherForCausalLM", DeepseekV3ForCausalLM)
+    with refused("OtherForCausalLM", "DeepseekV32ForCausalLM and GlmMoe", "VLLM_PLUGINS"):
+        config_with(architectures=["OtherForCausalLM"])
+
+
+@pytest.mark.parametrize(
+    ("key", "value"),
+    [
+        ("kv_lora_rank", 256),
+        ("qk_rope_head_dim", 32),
+        ("index_head_dim", 64),
+        ("scoring_func", "softmax"),
+        ("topk_method", "greedy"),
+    ],
+)
+def test_sizes_and_routing_that_the_operators_lack_are_refused(config_with, key, value):
+    with refused(key, f"it is {value!r}", "--hf-overrides"):
+        config_with(**{key: value})
+
+
+@pytest.mark.parametrize(
+    ("settings", "marks"),
+    [
+        ({}, "FFFFFF"),
+        ({"index_topk_freq": 4}, "FFSSSF"),
+        ({"index_topk_freq": 4, "index_skip_topk_offset": 3}, "FFFSSS"),
+        ({"index_topk_freq": 4, "indexer_types": types("FFFFFF")}, "FFSSSF"),
+        ({"index_topk_pattern": "FSFFSS"}, "FSFFSS"),
+        ({"indexer_types": types("FSSFSF")}, "FSSFSF"),
+        ({"index_topk_freq": None, "indexer_types": types("FSSFSF")}, "FSSFSF"),
+        ({"index_topk_freq": None, "indexer_types": types("FFFFFF")}, "FFFFFF"),
+    ],
+)
+@pytest.mark.usefixtures("one_rank")
+def test_layers_that_vllm_builds_to_reuse_top_k(config_with, settings, marks):
+    config = config_with(**settings)
+    register_layers()
+    with set_current_vllm_config(config):
+        layers = initialize_model(config).model.layers
+    assert "".join("FS"[layer.self_attn.mla_attn.skip_topk] for layer in layers) == marks
+
+
+@pytest.mark.parametrize(
+    ("settings", "option", "cause", "remedy"),
+    [
+        ({"index_topk_freq": 0}, "index_topk_freq", "below 1", "Use 1"),
+        ({"index_topk_pattern": "SFFFFF"}, "index_topk_pattern", "layer 0", "its own"),
+        ({"index_topk_freq": 2, "index_skip_topk_offset": 0}, "offset", "layer 0", "its own"),
+        (
+            {"index_topk_freq": 2, "indexer_types": types("FFSSSF")},
+            "index_topk_freq",
+            "layers [3]",
+            "indexer_types",
+        ),
+        (
+            {"index_topk_pattern": "FS", "indexer_types": types("FSSFFS")},
+            "index_topk_pattern",
+            "layers [2, 5]",
+            "indexer_types",
+        ),
+    ],
+)
+def test_impossible_schedules_are_refused(config_with, settings, option, cause, remedy):
+    with refused(option, cause, remedy):
+        config_with(**settings)

@@ -1,0 +1,166 @@
+"""Which device the plugin takes, on machines staged with stub packages."""
+
+import logging
+import os
+import subprocess
+import sys
+
+import pytest
+from vllm import platforms
+from vllm.platforms import current_platform, resolve_current_platform_cls_qualname
+from vllm.utils.import_utils import import_pynvml
+
+from vllm_ascend_sfa import discovery
+from vllm_ascend_sfa.discovery import choose_device
+from vllm_ascend_sfa.errors import ConfigurationError
+from vllm_ascend_sfa.log import logger
+from vllm_ascend_sfa.plugin import register_cache_dtypes, register_platform
+
+VARIABLE = "VLLM_ASCEND_SFA_DEVICE"
+OURS = "vllm_ascend_sfa.platform.AscendSFAPlatform"
+CUDA = "vllm.platforms.cuda.CudaPlatform"
+
+
+class Machine:
+    """Starts with no accelerator, no other plugin and no variable set."""
+
+    def __init__(self, monkeypatch, directory):
+        self._patch, self._directory = monkeypatch, directory
+        for name in (VARIABLE, "VLLM_PLUGINS", "VLLM_TARGET_DEVICE"):
+            monkeypatch.delenv(name, raising=False)
+        monkeypatch.setitem(sys.modules, "torch_npu", None)
+        self.add_gpus(0)
+
+    def add_gpus(self, count):
+        driver = import_pynvml()
+        self._patch.setattr(driver, "nvmlInit", lambda: None)
+        self._patch.setattr(driver, "nvmlShutdown", lambda: None)
+        self._patch.setattr(driver, "nvmlDeviceGetCount", lambda: count)
+
+    def add_npu(self):
+        self._patch.setattr(discovery, "why_no_npu", lambda: None)
+
+    def install(self, distribution, group, name, target):
+        info = self._directory / distribution / f"{distribution}-1.0.dist-info"
+        info.mkdir(parents=True)
+        (info / "METADATA").write_text(f"Name: {distribution}\nVersion: 1.0\n")
+        (info / "entry_points.txt").write_text(f"[{group}]\n{name} = {target}\n")
+        self._patch.syspath_prepend(info.parent)
+        return info
+
+    def add_plugin(self, name, answer="'other.Platform'"):
+        module = f"stub_{name}_{self._directory.name}"
+        info = self.install(module, "vllm.platform_plugins", name, f"{module}:register")
+        (info.parent / f"{module}.py").write_text(f"def register():\n    return {answer}\n")
+
+    def use_cpu_build_of_vllm(self):
+        info = self.install("vllm", "unused", "unused", "unused")
+        (info / "METADATA").write_text("Name: vllm\nVersion: 0.35.0+cpu\n")
+
+    def platform(self):
+        register_platform.cache_clear()
+        return resolve_current_platform_cls_qualname()
+
+
+@pytest.fixture
+def machine(monkeypatch, tmp_path, caplog):
+    monkeypatch.setattr(logger, "handlers", [caplog.handler])
+    monkeypatch.setattr(logger, "propagate", False)
+    caplog.set_level(logging.INFO, logger.name)
+    yield Machine(monkeypatch, tmp_path)
+    register_platform.cache_clear()
+
+
+def test_an_unclaimed_machine_runs_on_the_cpu_and_says_so_once(machine, caplog):
+    assert machine.platform() == OURS
+    assert caplog.text.count("runs on the CPU: torch-npu is not installed") == 1
+
+
+@pytest.mark.parametrize("cpu_build", [False, True])
+def test_an_npu_is_preferred(machine, caplog, cpu_build):
+    machine.add_npu()
+    if cpu_build:
+        machine.use_cpu_build_of_vllm()
+    assert machine.platform() == OURS
+    assert "runs on the NPU" in caplog.text
+
+
+def test_a_cpu_build_without_an_npu_keeps_its_own_platform(machine):
+    machine.use_cpu_build_of_vllm()
+    assert machine.platform() == platforms.cpu_platform_plugin() != OURS
+
+
+@pytest.mark.parametrize("with_npu", [False, True])
+def test_a_cuda_host_is_taken_only_when_asked(machine, monkeypatch, caplog, with_npu):
+    machine.add_gpus(1)
+    if with_npu:
+        machine.add_npu()
+    assert machine.platform() == CUDA
+    assert "stays off: vLLM's cuda platform is active" in caplog.text and VARIABLE in caplog.text
+
+    monkeypatch.setenv(VARIABLE, "cpu")
+    assert machine.platform() == OURS
+
+
+@pytest.mark.parametrize(("value", "device"), [("cpu", "cpu"), (" NPU ", "npu"), ("", "npu")])
+def test_values_of_the_variable_on_an_npu_host(machine, monkeypatch, value, device):
+    machine.add_npu()
+    monkeypatch.setenv(VARIABLE, value)
+    assert choose_device().device == device
+
+
+def test_asking_for_a_missing_npu_is_an_error_and_no_fallback(machine, monkeypatch):
+    monkeypatch.setenv(VARIABLE, "npu")
+    with pytest.raises(ConfigurationError, match=f"{VARIABLE}=npu: torch-npu is not installed"):
+        choose_device()
+
+
+@pytest.mark.parametrize(
+    ("answer", "platform"), [("'other.Platform'", "other.Platform"), ("None", OURS), ("1/0", OURS)]
+)
+def test_only_an_active_plugin_keeps_the_machine(machine, answer, platform):
+    machine.add_plugin("other", answer)
+    assert machine.platform() == platform
+
+
+def test_with_vllm_ascend_installed_it_explains_how_to_choose(machine, monkeypatch, caplog):
+    machine.add_npu()
+    machine.add_plugin("ascend")
+    with pytest.raises(RuntimeError, match="Only one platform plugin"):
+        machine.platform()
+    assert "VLLM_PLUGINS=ascend_sfa" in caplog.text
+
+    caplog.clear()
+    for plugins, platform in [("ascend_sfa", OURS), ("ascend", "other.Platform")]:
+        monkeypatch.setenv("VLLM_PLUGINS", plugins)
+        assert machine.platform() == platform
+    assert "VLLM_PLUGINS" not in caplog.text
+
+
+def test_vllm_knows_our_variable_and_still_reports_others(monkeypatch):
+    monkeypatch.setattr(os, "environ", {VARIABLE: "cpu"})
+    current_platform.validate_environ(hard_fail=True)
+
+    os.environ["VLLM_ASCEND_SFA_DEVISE"] = "cpu"
+    with pytest.raises(ValueError, match="VLLM_ASCEND_SFA_DEVISE"):
+        current_platform.validate_environ(hard_fail=True)
+    assert os.environ[VARIABLE] == "cpu"
+
+
+def test_the_variable_is_not_silently_overruled_by_vllms_own_target(machine, monkeypatch):
+    monkeypatch.setenv(VARIABLE, "cpu")
+    monkeypatch.setenv("VLLM_TARGET_DEVICE", "cpu")
+    assert machine.platform() != OURS
+    monkeypatch.setattr(platforms, "_current_platform", platforms.interface.UnspecifiedPlatform())
+    with pytest.raises(ConfigurationError, match="Unset VLLM_TARGET_DEVICE"):
+        register_cache_dtypes()
+
+
+def test_a_wrong_value_stops_vllm_with_our_error():
+    command = [sys.executable, "-c", "from vllm import EngineArgs; EngineArgs()"]
+    env = os.environ | {VARIABLE: "gpu"}
+    run = subprocess.run(command, env=env, capture_output=True, text=True, timeout=300)
+    assert run.returncode == 1
+    assert run.stderr.splitlines()[-1].endswith(
+        f"{VARIABLE}: 'gpu' is not a device. Set it to npu or cpu, or unset it."
+    )
