@@ -72,7 +72,7 @@ def partial_attention(
 def partial_attention_c8(
     latent: Tensor, rope: Tensor, cache: Planes, slots: Tensor, scale: float
 ) -> tuple[Tensor, Tensor]:
-    """The int8 operator gives no log-sum-exp at all, so the picks are expanded, a tile at a time."""
+    """The int8 operator gives no log-sum-exp, so the picked rows are expanded, tile by tile."""
     out, lse = _new_partials(latent)
     tokens, top_k = slots.shape
     step = max(tile_elements(latent.device) // (top_k * (LATENT_WIDTH + ROPE_WIDTH)), 1)

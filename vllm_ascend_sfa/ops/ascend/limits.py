@@ -9,7 +9,7 @@ from vllm_ascend_sfa.ops.shapes import OperatorShapes
 
 CHIPS = ("A2", "A3", "950")
 
-_TAKE_FP32 = ("rms_norm", "add_rms_norm", "write_rows", "route_experts")
+_TAKE_FP32 = ("rms_norm", "add_rms_norm", "write_rows", "route_experts", "run_experts")
 _POWERS_OF_TWO = (1, 2, 4, 8, 16, 32, 64, 128)
 _LARGE_TOP_K = range(3072, 8193, 1024)
 

@@ -12,9 +12,13 @@ _UNQUANTISED = -1
 _ROW_OF_EACH_CHOICE = 0
 _ONE_RESULT = 2
 _GROUPS_OF_ROWS = 0
+_BY_TOKEN_WITH_DROPS = 3
 
 
 def route_experts(logits: Tensor, bias: Tensor, routing: Routing) -> tuple[Tensor, Tensor]:
+    if not logits.numel():
+        weights = bias.new_empty(0, routing.top_k)
+        return weights, weights.int()
     weights, experts, scores = torch.ops.npu.npu_moe_gating_top_k(
         logits.float(),
         routing.top_k,
@@ -34,13 +38,12 @@ def run_experts(
 ) -> Tensor:
     if not x.numel():
         return torch.empty_like(x)
-    num_experts, choices = down.shape[0], experts.numel()
-    foreign = experts < 0
+    num_experts = down.shape[0]
     # Negative ids are not allowed, so another rank's experts become one more, inactive expert.
     rows, choice_rows, counts, _ = torch.ops.npu.npu_moe_init_routing_v2(
         x.contiguous(),
-        experts.masked_fill(foreign, num_experts),
-        active_num=choices,
+        experts.masked_fill(experts < 0, num_experts).contiguous(),
+        active_num=experts.numel(),
         expert_num=num_experts + 1,
         expert_tokens_num_type=_COUNTS,
         expert_tokens_num_flag=True,
@@ -50,12 +53,18 @@ def run_experts(
     )
     rows = torch.ops.npu.npu_swiglu(_grouped_linear(rows, gate_up, counts))
     rows = _grouped_linear(rows, down, counts)
-
-    # Rows past the counts may hold NaN, which a zero weight would not hide. If any choice is
-    # foreign, the last row is among them: clear it, and let every such choice read it.
-    rows[-1].masked_fill_(foreign.any(), 0.0)
-    choice_rows.masked_fill_(foreign.flatten(), choices - 1)
-    return torch.ops.npu.npu_moe_token_unpermute(rows, choice_rows, probs=weights.to(x.dtype))
+    # Rows past the counts may hold NaN, which a zero weight would not hide. Unlike
+    # npu_moe_token_unpermute, this operator skips the choices whose row is -1.
+    return torch.ops.npu.npu_moe_finalize_routing(
+        rows.unsqueeze(1),
+        skip1=None,
+        skip2=None,
+        bias=None,
+        scales=weights.to(x.dtype).contiguous(),
+        expanded_src_to_dst_row=choice_rows,
+        export_for_source_row=None,
+        drop_pad_mode=_BY_TOKEN_WITH_DROPS,
+    )
 
 
 def _grouped_linear(rows: Tensor, weight: Tensor, counts: Tensor) -> Tensor:

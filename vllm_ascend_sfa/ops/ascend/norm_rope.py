@@ -5,17 +5,23 @@ from torch import Tensor
 
 
 def rms_norm(x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
+    if not x.numel():
+        return torch.empty_like(x)
     return torch.ops.npu.npu_rms_norm(x, weight, epsilon)[0]
 
 
 def add_rms_norm(
     x: Tensor, residual: Tensor, weight: Tensor, epsilon: float
 ) -> tuple[Tensor, Tensor]:
+    if not x.numel():
+        return torch.empty_like(x), torch.empty_like(x)
     normalised, _, total = torch.ops.npu.npu_add_rms_norm(x, residual, weight, epsilon)
     return normalised, total
 
 
 def rope(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:
+    if not x.numel():
+        return torch.empty_like(x)
     x, cos, sin = x.contiguous(), cos.contiguous(), sin.contiguous()
     if interleaved:
         cos, sin = cos[:, None, None], sin[:, None, None]

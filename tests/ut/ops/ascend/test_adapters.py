@@ -1,0 +1,257 @@
+"""Each adapter, on the stand-ins, against the portable operator."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+from torch.testing import assert_close
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from tests.kernels.host_library import register_host_kernels
+from tests.ut.ops.ascend.calls import CPU, SMALL, VendorCalls, arguments_of
+from tests.vendor import vendor_operators
+from vllm_ascend_sfa.device.cpu_graph import CpuGraph
+from vllm_ascend_sfa.device.cpu_memory import PeakMemory
+from vllm_ascend_sfa.ops.ascend import KERNELS, STOCK, attention
+from vllm_ascend_sfa.ops.contract import Routing
+from vllm_ascend_sfa.ops.portable import PORTABLE
+from vllm_ascend_sfa.ops.probe_cases import probe_cases
+from vllm_ascend_sfa.ops.quantise import unpack_main_rows
+from vllm_ascend_sfa.ops.workspace import workspace_bytes
+
+pytestmark = pytest.mark.usefixtures("torch_npu")
+
+WRITES = ["write_rows", "write_main_c8", "write_indexer_c8"]
+PARTIALS = ["partial_attention", "partial_attention_c8"]
+
+
+def assert_same(actual, expected):
+    """16-bit results, and fp32 ones that passed through 16 bits, may differ by two steps."""
+    for ours, theirs in zip(tree_leaves(actual), tree_leaves(expected), strict=True):
+        largest = theirs.float().nan_to_num(neginf=0.0).abs().max().item()
+        assert_close(ours, theirs, rtol=0, atol=2**-6 * largest)
+
+
+def raw_bytes(tree):
+    return [leaf.contiguous().view(torch.uint8) for leaf in tree_leaves(tree)]
+
+
+def on_meta(tree):
+    def move(tensor):
+        return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")
+
+    return tree_map_only(torch.Tensor, move, tree)
+
+
+def layouts(tree):
+    return [(leaf.shape, leaf.dtype) for leaf in tree_leaves(tree) if leaf is not None]
+
+
+def test_every_operator_has_an_adapter():
+    assert STOCK.keys() == PORTABLE.keys()
+
+
+@pytest.mark.parametrize("chip", ["A2", "950"])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("name", PORTABLE)
+def test_matches_the_portable_operator(name, dtype, chip):
+    shapes = replace(SMALL, dtype=dtype)
+    cases = zip(probe_cases(name, shapes, CPU), probe_cases(name, shapes, CPU), strict=True)
+    for case, twin in cases:
+        with vendor_operators(chip) as torch_npu:
+            actual = case.results(STOCK[name](*case.arguments))
+        expected = twin.results(PORTABLE[name](*twin.arguments))
+        assert torch_npu.card.calls
+        assert case.disagreement(actual, expected) is None
+
+
+@pytest.mark.parametrize("name", PORTABLE)
+def test_runs_on_the_wheels_meta_functions(name):
+    """Meta tensors have no data, so this also shows that nothing is read on the host."""
+    for case in probe_cases(name, SMALL, CPU):
+        returned = STOCK[name](*on_meta(case.arguments))
+        assert layouts(returned) == layouts(PORTABLE[name](*case.arguments))
+
+
+@pytest.mark.parametrize("name", PORTABLE)
+def test_stand_ins_return_what_the_meta_functions_promise(name):
+    with VendorCalls() as recorded:
+        for case in probe_cases(name, SMALL, CPU):
+            STOCK[name](*case.arguments)
+    assert recorded.calls
+    for operator, arguments, result in recorded.calls:
+        assert layouts(result) == layouts(operator(**on_meta(arguments))), operator
+
+
+@pytest.mark.parametrize("name", ["select_topk", "select_topk_c8"])
+def test_a_replayed_indexer_follows_lengths_without_any_update(name):
+    arguments, expected = arguments_of(name), arguments_of(name)
+    batch, out = arguments[3:5]
+    lengths = batch.key_lens.clone()
+    batch.key_lens.fill_(3)
+    graph = CpuGraph({})
+    with graph.capture():
+        STOCK[name](*arguments)
+    batch.key_lens.copy_(lengths)
+    graph.replay([])
+    PORTABLE[name](*expected)
+    assert torch.equal(out.sort().values, expected[4].sort().values)
+    assert (out[-2:] == -1).all()
+
+
+@pytest.mark.parametrize("slot_dtype", [torch.int32, torch.int64])
+@pytest.mark.parametrize(
+    ("name", "adapters"),
+    [*((name, STOCK) for name in WRITES), *((name, KERNELS) for name in KERNELS)],
+    ids=[*WRITES, *(f"{name}-kernel" for name in KERNELS)],
+)
+def test_writes_store_the_same_bytes_and_skip_bad_slots(name, adapters, slot_dtype):
+    register_host_kernels()
+    slots = torch.tensor([5, -1, 64, 63, -1, 1, 1000, -7], dtype=slot_dtype)
+    position = 2 if name == "write_main_c8" else 1
+    ours, theirs, before = (arguments_of(name) for _ in range(3))
+    ours[position] = theirs[position] = slots
+    adapters[name](*ours)
+    PORTABLE[name](*theirs)
+    caches = (raw_bytes(each[position + 1 :]) for each in (ours, theirs, before))
+    for actual, expected, old in zip(*caches, strict=True):
+        assert torch.equal(actual, expected)
+        changed = (actual != old).view(64, -1).any(1)
+        assert changed.nonzero().flatten().tolist() == [1, 5, 63]
+
+
+@pytest.mark.parametrize("adapters", [STOCK, KERNELS], ids=["stock", "kernel"])
+def test_a_warm_up_batch_writes_no_indexer_key(adapters):
+    register_host_kernels()
+    key, slots, keys, scales = arguments_of("write_indexer_c8")
+    adapters["write_indexer_c8"](key, torch.zeros_like(slots), keys, scales)
+    assert_close([keys, scales], arguments_of("write_indexer_c8")[2:], rtol=0, atol=0)
+
+
+def test_stock_writes_read_back_zero_rows_as_zero_and_infinite_rows_as_nan():
+    latent, rope, slots, cache = arguments_of("write_main_c8")
+    key, _, keys, scales = arguments_of("write_indexer_c8")
+    for rows in (latent, key):
+        rows[0], rows[1, 3] = 0.0, torch.inf
+    STOCK["write_main_c8"](latent, rope, slots, cache)
+    STOCK["write_indexer_c8"](key, slots, keys, scales)
+    for stored in (unpack_main_rows(cache, rope.dtype)[0], keys * scales.unsqueeze(1)):
+        assert (stored[slots[0]] == 0).all()
+        assert stored[slots[1], :128].isnan().all()
+
+
+@pytest.mark.parametrize("name", ["sparse_attention", "sparse_attention_c8"])
+def test_padding_attends_to_nothing_whatever_its_picks(name):
+    arguments = arguments_of(name)
+    arguments[3][-1] = 1
+    out = STOCK[name](*arguments)
+    assert (out[-2:] == 0).all()
+    assert_same(out, PORTABLE[name](*arguments))
+
+
+@pytest.mark.parametrize("name", PARTIALS)
+def test_rows_without_slots_give_zero_and_minus_infinity(name):
+    latent, rope, cache, slots, scale = arguments_of(name)
+    slots[2] = -1
+    unpicked = torch.ones(cache[0].shape[:2], dtype=torch.bool)
+    unpicked.view(-1)[slots[slots >= 0].long()] = False
+    for plane in cache:
+        plane.view(torch.uint8)[unpicked] = 0xFF  # NaN in every format
+
+    out, lse = STOCK[name](latent, rope, cache, slots, scale)
+    empty = [2, 6, 7]
+    assert (out[empty] == 0).all() and (lse[empty] == -torch.inf).all()
+    expected_out, expected_lse = PORTABLE[name](latent, rope, cache, slots, scale)
+    assert_same(out, expected_out)
+    assert_close(lse, expected_lse, rtol=2e-3, atol=1e-2)
+
+
+def test_int8_partial_attention_is_the_same_in_tiles(monkeypatch, torch_npu):
+    arguments = arguments_of("partial_attention_c8")
+    whole = attention.partial_attention_c8(*arguments)
+    monkeypatch.setattr(attention, "tile_elements", lambda device: 3 * SMALL.top_k * 576)
+    torch_npu.card.calls.clear()
+    assert_close(attention.partial_attention_c8(*arguments), whole, rtol=0, atol=0)
+    assert torch_npu.card.calls == {"npu_sparse_flash_attention": 3}
+
+
+def test_int8_partial_attention_stays_within_the_workspace():
+    latent, rope, cache, slots, scale = arguments_of(
+        "partial_attention_c8", replace(SMALL, top_k=512)
+    )
+    latent, rope, slots = (x.repeat_interleave(6, 0) for x in (latent, rope, slots))
+    assert slots.numel() * 512 * 4 > workspace_bytes(CPU)
+    with PeakMemory() as memory:
+        attention.partial_attention_c8(latent, rope, cache, slots, scale)
+    assert 0 < memory.peak <= workspace_bytes(CPU)
+
+
+@pytest.mark.parametrize(
+    ("name", "positions"),
+    [
+        ("select_topk", [2]),
+        ("select_topk_c8", [2]),
+        ("sparse_attention", [2]),
+        ("sparse_attention_c8", [2]),
+        ("partial_attention", [2]),
+        ("write_rows", [2]),
+        ("write_indexer_c8", [2, 3]),
+        ("run_experts", [3, 4]),
+    ],
+)
+def test_caches_and_weights_reach_the_vendor_uncopied(name, positions):
+    arguments = arguments_of(name)
+    with VendorCalls() as recorded:
+        STOCK[name](*arguments)
+    passed = [leaf for _, named, _ in recorded.calls for leaf in tree_leaves(named)]
+    addresses = {leaf.data_ptr() for leaf in passed if isinstance(leaf, torch.Tensor)}
+    assert {
+        leaf.data_ptr() for leaf in tree_leaves([arguments[at] for at in positions])
+    } <= addresses
+
+
+@pytest.mark.parametrize("name", ["sparse_attention", "sparse_attention_c8", *PARTIALS])
+def test_attention_takes_a_query_that_is_stored_head_by_head(name):
+    latent, rope, *rest = arguments_of(name)
+    by_head = (x.transpose(0, 1).contiguous().transpose(0, 1) for x in (latent, rope))
+    assert_close(STOCK[name](*by_head, *rest), STOCK[name](latent, rope, *rest), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("interleaved", [False, True])
+def test_rope_takes_more_tokens_than_the_vendors_batch_limit(interleaved):
+    x, cos, sin = (each.repeat_interleave(130, 0) for each in arguments_of("rope")[:3])
+    assert_same(STOCK["rope"](x, cos, sin, interleaved), PORTABLE["rope"](x, cos, sin, interleaved))
+
+
+@pytest.mark.parametrize("routing", [Routing(4, 4, 2, False), Routing(4, 1, 1, True)], ids=str)
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+def test_routing_variants(routing, dtype):
+    logits, bias, _ = arguments_of("route_experts")
+    arguments = logits.to(dtype), bias, routing
+    assert_close(STOCK["route_experts"](*arguments), PORTABLE["route_experts"](*arguments))
+
+
+@pytest.mark.parametrize("local_experts", [1, 4])
+def test_foreign_experts_add_nothing(local_experts):
+    arguments = arguments_of("run_experts", replace(SMALL, local_experts=local_experts))
+    x, _, experts, _, _ = arguments
+    experts[0, 0], experts[1], x[1] = 0, -1, torch.nan
+    out = STOCK["run_experts"](*arguments)
+    assert (out[1] == 0).all()
+    assert_same(out, PORTABLE["run_experts"](*arguments))
+    experts.fill_(-1)
+    assert (STOCK["run_experts"](*arguments) == 0).all()
+
+
+@pytest.mark.parametrize("name", PORTABLE)
+def test_no_tokens_means_no_vendor_call(name, torch_npu):
+    def without_tokens(tensor):
+        return tensor[:0] if tensor.shape[0] == 8 else tensor
+
+    # With these blocks, no cache or weight has as many rows as there are tokens.
+    arguments = arguments_of(name, replace(SMALL, block_size=128))
+    returned = STOCK[name](*tree_map_only(torch.Tensor, without_tokens, arguments))
+    assert not torch_npu.card.calls
+    assert layouts(returned) == [
+        ((0, *shape[1:]), dtype) for shape, dtype in layouts(PORTABLE[name](*arguments))
+    ]
