@@ -106,8 +106,12 @@ def test_a_refused_lse_makes_only_the_partial_attention_portable(checkpoint, por
     assert_agrees(run, portable)
 
 
-def test_float_caches_and_expert_parallelism_run_on_ascend_operators_alone(checkpoint):
-    options = {"dtype": "bfloat16", **layout(tp=2, dcp=2, ep=True)}
+@pytest.mark.parametrize(
+    "options",
+    [{"dtype": "bfloat16", **layout(tp=2, dcp=2, ep=True)}, {"dtype": "float16", **layout(tp=2)}],
+    ids=["bf16-tp2-dcp2-ep", "fp16-tp2"],
+)
+def test_float_caches_run_on_ascend_operators_alone(checkpoint, options):
     run = run_on_stand_ins(checkpoint("glm_moe_dsa"), "StandInWorker", **options)
     float_calls = {"npu_scatter_nd_update_", "npu_lightning_indexer", "npu_sparse_flash_attention"}
     assert_nothing_fell_back(run, EVERY_MODEL_CALLS | float_calls)

@@ -24,7 +24,7 @@ from vllm_ascend_sfa.cache.formats import (
 from vllm_ascend_sfa.ops.quantise import fp16_scale, pack_main_rows, quantise, unpack_main_rows
 from vllm_ascend_sfa.ops.shapes import OperatorShapes
 
-# Tolerances are fractions of the largest expected value.
+# Tolerances are fractions of the largest expected value, which for [T, N, W] is each token's.
 _EXACT = 0.0
 _FP32_ERROR = 1e-4
 _LSE_ERROR = 2e-3
@@ -72,9 +72,12 @@ def _difference(actual: Tensor, expected: Tensor, tolerance: float) -> str | Non
         wanted = f"{list(expected.shape)} {expected.dtype}"
         return f"is {list(actual.shape)} {actual.dtype}, not {wanted}"
     actual, expected = actual.float(), expected.float()
-    error = (actual - expected).abs().masked_fill_(actual == expected, 0.0).max().item()
-    allowed = tolerance * expected.nan_to_num(neginf=0.0).abs().max().item()
-    return None if error <= allowed else f"is off by {error:.3g}, where {allowed:.3g} is allowed"
+    error = (actual - expected).abs().masked_fill_(actual == expected, 0.0)
+    # Attention over many keys gives small values, which a short request's would otherwise hide.
+    axes = (1, 2) if expected.dim() == 3 else tuple(range(expected.dim()))
+    allowed = tolerance * expected.nan_to_num(neginf=0.0).abs().amax(axes, keepdim=True)
+    excessive = error[~(error <= allowed)]
+    return f"is off by {excessive.max().item():.3g}" if excessive.numel() else None
 
 
 def probe_cases(name: str, shapes: OperatorShapes, device: torch.device) -> list[ProbeCase]:
