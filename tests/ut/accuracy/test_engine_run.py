@@ -5,7 +5,8 @@ import pytest
 from vllm_ascend_sfa.accuracy.engine_run import parse_engine_flags
 from vllm_ascend_sfa.accuracy.recording import NEW_TOKENS, prompt_lengths
 
-MODEL = Path("tiny")
+# vLLM takes a path that does not exist for a name on the Hugging Face hub.
+MODEL = Path(__file__).parent
 
 
 @pytest.mark.parametrize(("device", "dtype"), [("cpu", "float32"), ("npu", "bfloat16")])

@@ -49,4 +49,6 @@ def test_hadamard_int8_has_the_error_of_uniform_rounding():
     values = torch.randn(256, 128, generator=torch.Generator().manual_seed(0))
     # The largest of 128 normal magnitudes is about 2.75, and bf16 adds 0.0017 in quadrature.
     expected = ((2.75 / 127) ** 2 / 12 + 0.0017**2) ** 0.5
-    assert (round_rotated(values, round_to_int8) - values).std() == pytest.approx(expected, rel=0.05)
+    assert (round_rotated(values, round_to_int8) - values).std() == pytest.approx(
+        expected, rel=0.05
+    )
