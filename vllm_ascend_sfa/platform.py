@@ -51,13 +51,15 @@ class AscendSFAPlatform(Platform):
 
     @classmethod
     def validate_environ(cls, hard_fail: bool) -> None:
+        from vllm_ascend_sfa.options.tuning import vllm_ascend_variables
+
         # vLLM takes every VLLM_* variable that it does not know for a typing error.
-        ours = os.environ.pop(DEVICE_VARIABLE, None)
+        names = (DEVICE_VARIABLE, *vllm_ascend_variables())
+        known = {name: os.environ.pop(name) for name in names if name in os.environ}
         try:
             super().validate_environ(hard_fail)
         finally:
-            if ours is not None:
-                os.environ[DEVICE_VARIABLE] = ours
+            os.environ.update(known)
 
     @classmethod
     def apply_config_platform_defaults(cls, vllm_config: "VllmConfig") -> None:
@@ -86,6 +88,10 @@ class AscendSFAPlatform(Platform):
         from vllm.config.compilation import CUDAGraphCaptureDefaults
 
         return CUDAGraphCaptureDefaults(max_prefill_tokens=0, max_decode_requests=512)
+
+    def is_sleep_mode_available(self) -> bool:
+        """Gets the flag past vLLM, to the plugin's own refusal, which names it."""
+        return True
 
     @classmethod
     def support_static_graph_mode(cls) -> bool:

@@ -2,7 +2,6 @@
 
 from vllm.config import CompilationMode, CUDAGraphMode, VllmConfig
 
-from vllm_ascend_sfa.log import logger
 from vllm_ascend_sfa.options.additional import (
     attention_window,
     frees_past_blocks,
@@ -12,8 +11,11 @@ from vllm_ascend_sfa.options.additional import (
 from vllm_ascend_sfa.options.formats import indexer_cache_format, main_cache_format
 from vllm_ascend_sfa.options.model import check_model
 from vllm_ascend_sfa.options.operators import forced_portable
-from vllm_ascend_sfa.options.refusals import refuse_unsupported
+from vllm_ascend_sfa.options.record import OptionRecord, option_record
+from vllm_ascend_sfa.options.refusals import check_paging, refuse_unsupported
 from vllm_ascend_sfa.options.speculation import check_speculation
+from vllm_ascend_sfa.options.spellings import translate_spellings
+from vllm_ascend_sfa.options.tuning import ignore_tuning
 
 DEFAULT_BLOCK_SIZE = 128
 _WORKER = "vllm_ascend_sfa.worker.worker.AscendSFAWorker"
@@ -23,12 +25,20 @@ def configure(config: VllmConfig) -> None:
     """Complete and check a configuration before any worker starts. vLLM may call this again."""
     if not config.cache_config.user_specified_block_size:
         config.cache_config.block_size = DEFAULT_BLOCK_SIZE
+    record = OptionRecord()
     if config.model_config is not None:
+        record = option_record(config.model_config)
         check_model(config.model_config)
         refuse_unsupported(config)
+        refuse_unknown_keys(config)
+        if not record.settled:
+            translate_spellings(config)
+            ignore_tuning(config)
+            record.settled = True
+        check_paging(config)
         check_speculation(config)
-        _check_layer_settings(config)
-    _choose_graph_mode(config)
+        _check_layer_settings(config, record)
+    _choose_graph_mode(config, record)
 
     parallel = config.parallel_config
     if parallel.worker_cls == "auto":
@@ -38,32 +48,31 @@ def configure(config: VllmConfig) -> None:
     if parallel.decode_context_parallel_size > 1 and (
         parallel.dcp_q_replicate or parallel.dcp_comm_backend != "ag_rs"
     ):
-        logger.info("dcp_q_replicate and dcp_comm_backend are ignored: DCP has one exchange here.")
+        record.notice("dcp_q_replicate and dcp_comm_backend are ignored: DCP has one exchange.")
     parallel.dcp_q_replicate = False
     parallel.dcp_comm_backend = "ag_rs"
     config.kernel_config.enable_jit_warmup = False
 
 
-def _check_layer_settings(config: VllmConfig) -> None:
+def _check_layer_settings(config: VllmConfig, record: OptionRecord) -> None:
     """Read now what layers read when they are built, so that a mistake stops no worker."""
-    refuse_unknown_keys(config)
     main_cache_format(config)
     indexer_cache_format(config)
     forced_portable(config)
     if not splits_selection(config) and config.additional_config.get("enable_dsa_cp"):
-        logger.info("enable_dsa_cp changes nothing: it divides work between TP ranks.")
+        record.notice("enable_dsa_cp changes nothing: it divides work between TP ranks.")
     layers = range(config.model_config.hf_text_config.num_hidden_layers + 1)
     if any(attention_window(config, layer) for layer in layers) and not frees_past_blocks(config):
-        logger.info(
+        record.notice(
             "Layers with a window keep all their blocks: vLLM frees none under DCP, or with its "
             "hybrid cache manager off."
         )
 
 
-def _choose_graph_mode(config: VllmConfig) -> None:
+def _choose_graph_mode(config: VllmConfig, record: OptionRecord) -> None:
     compilation = config.compilation_config
     if compilation.mode not in (None, CompilationMode.NONE):
-        logger.warning("The compilation mode is ignored: the model does not use torch.compile.")
+        record.ignored.append("compilation_config.mode")
     compilation.mode = CompilationMode.NONE
 
     asked = compilation.cudagraph_mode
@@ -71,8 +80,6 @@ def _choose_graph_mode(config: VllmConfig) -> None:
         compilation.cudagraph_mode = CUDAGraphMode.NONE
         return
     if asked not in (None, CUDAGraphMode.FULL_DECODE_ONLY):
-        logger.warning(
-            "cudagraph_mode %s runs as FULL_DECODE_ONLY: a prefill's shapes depend on its lengths.",
-            asked.name,
-        )
+        # A prefill's shapes depend on its lengths.
+        record.translated.append(f"cudagraph_mode {asked.name} to FULL_DECODE_ONLY")
     compilation.cudagraph_mode = CUDAGraphMode.FULL_DECODE_ONLY

@@ -9,22 +9,75 @@ from vllm_ascend_sfa.errors import ConfigurationError
 
 KEYS = ("enable_dsa_cp", "indexer_kv_dtype_layers", "max_attention_window", "portable_operators")
 
+# vllm-ascend's switches for the 8-bit caches.
+BOTH_C8, MAIN_C8, INDEXER_C8 = "enable_sparse_c8", "enable_sparse_sfa_c8", "enable_sparse_li_c8"
+
+# vllm-ascend has had these both at the top level and in a section.
+_SECTIONS = {
+    "ascend_compilation_config": ("enable_npugraph_ex", "enable_static_kernel", "fuse_muls_add"),
+    "scheduler_config": ("enable_balance_scheduling", "recompute_scheduler_enable"),
+}
+TUNING_KEYS = (
+    "c8_enable_reshape_optim",
+    "c8_reshape_optim_enabled",
+    "enable_cpu_binding",
+    "enable_flashcomm1",
+    "enable_fused_mc2",
+    "enable_mc2_hierarchy_comm",
+    "enable_mlapo",
+    "enable_pcp_embedding_lmhead_weight_sharding",
+    "enable_pcp_o_proj_weight_sharding",
+    "enable_prefill_mc2",
+    "enable_shared_expert_dp",
+    "layer_sharding",
+    "mc2_comm_alg",
+    "multistream_overlap_shared_expert",
+    "rot_path",
+    "sfa_dcp_force_tmajor_restore",
+    "weight_nz_mode",
+    *(key for keys in _SECTIONS.values() for key in keys),
+    *(f"{section}.{key}" for section, keys in _SECTIONS.items() for key in keys),
+)
+
+
+def given_keys(config: VllmConfig) -> dict[str, Any]:
+    """The keys and their values, with those of a section as "section.key"."""
+    if not isinstance(config.additional_config, dict):
+        raise ConfigurationError("--additional-config", "it is not an object", "Write it as {...}")
+    given = {}
+    for key, value in config.additional_config.items():
+        if key not in _SECTIONS:
+            given[str(key)] = value
+        elif isinstance(value, dict):
+            given |= {f"{key}.{inner}": each for inner, each in value.items()}
+        else:
+            raise refusal(key, f"{value!r} is not an object", "Write it as {...}")
+    return given
+
 
 def refuse_unknown_keys(config: VllmConfig) -> None:
-    for key in config.additional_config:
-        if key not in KEYS:
-            nearest = get_close_matches(str(key), KEYS, n=1) or KEYS
+    known = (*KEYS, BOTH_C8, MAIN_C8, INDEXER_C8, *TUNING_KEYS)
+    for key in given_keys(config):
+        if key not in known:
+            nearest = get_close_matches(key, (*known, *_SECTIONS), n=1) or KEYS
             raise refusal(
-                repr(key), "vllm-ascend-sfa has no such key", f"Use {' or '.join(nearest)}"
+                repr(key),
+                "vllm-ascend-sfa has no such key",
+                f"Use {' or '.join(nearest)}, or leave it out",
             )
+
+
+def switch(config: VllmConfig, key: str) -> bool | None:
+    """A key that is true or false. None where it is not given."""
+    value = config.additional_config.get(key)
+    if not isinstance(value, bool | None):
+        raise refusal(key, f"{value!r} is not a boolean", "Use true or false")
+    return value
 
 
 def splits_selection(config: VllmConfig) -> bool:
     """Whether the ranks of a TP group share out the indexer's queries."""
-    asked = config.additional_config.get("enable_dsa_cp", False)
-    if not isinstance(asked, bool):
-        raise refusal("enable_dsa_cp", f"{asked!r} is not a boolean", "Use true or false")
-    return asked and config.parallel_config.tensor_parallel_size > 1
+    return bool(switch(config, "enable_dsa_cp")) and config.parallel_config.tensor_parallel_size > 1
 
 
 def attention_window(config: VllmConfig, layer: int) -> int | None:

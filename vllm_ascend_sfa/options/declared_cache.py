@@ -5,6 +5,8 @@ from typing import Any
 from vllm.config import ModelConfig
 
 from vllm_ascend_sfa.errors import ConfigurationError
+from vllm_ascend_sfa.options.record import option_record
+from vllm_ascend_sfa.options.formats import resolve_dtype
 
 _CACHE_KEYS = ("kv_cache_scheme", "kv_cache_quant_algo")
 _WEIGHT_KEYS = ("quant_algo", "config_groups", "quantized_layers")
@@ -18,6 +20,10 @@ def settle_cache_dtype(asked: str, model: ModelConfig) -> str:
 
     If the declaration is all there is, `model` stops counting as quantised: its weights are not.
     """
+    if asked != "auto":
+        # vLLM is about to turn "bfloat16" into "auto", whatever the model's dtype.
+        resolve_dtype("--kv-cache-dtype", asked, model.dtype)
+    option_record(model).cache_dtype_flag = asked
     saved = getattr(model.hf_config, "quantization_config", None) or {}
     fields = saved | saved.get("quantization", {})  # ModelOpt nests them
     declared = next(filter(None, map(fields.get, _CACHE_KEYS)), None)

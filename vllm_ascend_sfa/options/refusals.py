@@ -1,6 +1,5 @@
 """vLLM options that the plugin cannot honour."""
 
-from collections.abc import Iterator
 from operator import attrgetter
 
 from vllm import envs
@@ -15,7 +14,9 @@ _BLOCK_MULTIPLE, _LARGEST_BLOCK = 16, 1024
 _MISSING_FEATURES = {
     "--quantization": ("model_config.quantization", "loading quantised weights"),
     "--enable-lora": ("lora_config", "LoRA"),
-    "--kv-transfer-config": ("kv_transfer_config", "KV transfer"),
+    "--ec-transfer-config": ("ec_transfer_config", "encoder cache connectors"),
+    "--weight-transfer-config": ("weight_transfer_config", "replacing weights while serving"),
+    "--kv-sharing-fast-prefill": ("cache_config.kv_sharing_fast_prefill", "KV sharing"),
     "--kv-offloading-size": ("cache_config.kv_offloading_size", "KV offloading"),
     "--kv-cache-dtype-skip-layers": (
         "cache_config.kv_cache_dtype_skip_layers",
@@ -24,6 +25,8 @@ _MISSING_FEATURES = {
     "--cpu-offload-gb": ("offload_config.uva.cpu_offload_gb", "weight offloading"),
     "--offload-group-size": ("offload_config.prefetch.offload_group_size", "weight offloading"),
     "--enable-sleep-mode": ("model_config.enable_sleep_mode", "sleep mode"),
+    "--enable-cumem-allocator": ("model_config.enable_cumem_allocator", "this CUDA allocator"),
+    "--monokernel": ("kernel_config.monokernel", "these CUDA kernels"),
     "--enable-prompt-embeds": ("model_config.enable_prompt_embeds", "prompts given as embeddings"),
     "--enable-trace-replay": ("model_config.enable_trace_replay", "trace replay"),
     "--runner pooling": ("model_config.pooler_config", "pooling"),
@@ -38,6 +41,11 @@ _MISSING_FEATURES = {
     "--enable-fault-tolerance": ("parallel_config.enable_fault_tolerance", "fault tolerance"),
     "--enable-dbo or --ubatch-size": ("parallel_config.use_ubatching", "micro-batching"),
     "--attention-backend": ("attention_config.backend", "another attention backend"),
+    "backend_per_kind in --attention-config": (
+        "attention_config.backend_per_kind",
+        "another attention backend",
+    ),
+    "hisparse_config in --attention-config": ("attention_config.hisparse_config", "KV offloading"),
     "use_non_causal in --attention-config": (
         "attention_config.use_non_causal",
         "non-causal attention",
@@ -46,40 +54,41 @@ _MISSING_FEATURES = {
 
 
 def refuse_unsupported(config: VllmConfig) -> None:
-    for error in _problems(config):
-        raise error
-
-
-def _problems(config: VllmConfig) -> Iterator[ConfigurationError]:
     for option, (field, feature) in _MISSING_FEATURES.items():
         if attrgetter(field)(config):
-            yield _missing(option, feature, "Leave it out")
+            raise _missing(option, feature, "Leave it out")
+    if (transfer := config.kv_transfer_config) is not None:
+        raise _missing(
+            f"--kv-transfer-config ({transfer.kv_connector})",
+            "KV connectors or prefill/decode disaggregation",
+            "Leave it out, and let each engine do both prefill and decode",
+        )
     parallel = config.parallel_config
+    # Other choices are only tuning, but vLLM has already fitted its batch size to these.
+    if parallel.use_batched_dp_moe:
+        option = f"--all2all-backend {parallel.all2all_backend}"
+        raise _missing(option, "batched expert exchange", "Leave it out")
     if config.load_config.load_format == "fastsafetensors":
-        yield _missing("--load-format fastsafetensors", "this CUDA loader", "Leave it out")
-    for variable in ("VLLM_DCP_Q_REPLICATE", "VLLM_MLA_DISABLE", "VLLM_BATCH_INVARIANT"):
+        raise _missing("--load-format fastsafetensors", "this CUDA loader", "Leave it out")
+    for variable in ("VLLM_DCP_Q_REPLICATE", "VLLM_MLA_DISABLE"):
         if getattr(envs, variable):
-            yield _missing(variable, "this mode", "Unset it")
+            raise _missing(variable, "this mode", "Unset it")
 
+
+def check_paging(config: VllmConfig) -> None:
     block_size = config.cache_config.block_size
     if block_size % _BLOCK_MULTIPLE or block_size > _LARGEST_BLOCK:
-        yield ConfigurationError(
+        raise ConfigurationError(
             f"--block-size {block_size}",
             f"Ascend's operators take multiples of {_BLOCK_MULTIPLE} up to {_LARGEST_BLOCK}",
             "Leave it out, for 128",
         )
-    interleave = parallel.cp_kv_cache_interleave_size
+    interleave = config.parallel_config.cp_kv_cache_interleave_size
     if interleave < 1 or block_size % interleave:
-        yield ConfigurationError(
+        raise ConfigurationError(
             f"--cp-kv-cache-interleave-size {interleave}",
             f"it does not divide the block size, {block_size}",
             "Use a divisor, such as 1",
-        )
-    if parallel.dcp_kv_cache_interleave_size not in (1, interleave):
-        yield ConfigurationError(
-            "--dcp-kv-cache-interleave-size",
-            "vLLM does not pass it on to the cache",
-            "Use --cp-kv-cache-interleave-size",
         )
 
 

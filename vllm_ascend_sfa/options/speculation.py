@@ -3,9 +3,9 @@
 from vllm.config import VllmConfig
 
 from vllm_ascend_sfa.errors import ConfigurationError
-from vllm_ascend_sfa.log import logger
 from vllm_ascend_sfa.options.declared_cache import settle_cache_dtype
 from vllm_ascend_sfa.options.formats import resolve_dtype
+from vllm_ascend_sfa.options.record import option_record
 
 
 def check_speculation(config: VllmConfig) -> None:
@@ -34,21 +34,22 @@ def check_speculation(config: VllmConfig) -> None:
         )
 
     asked = draft.kv_cache_dtype
-    settled = settle_cache_dtype(asked or config.cache_config.cache_dtype, draft.draft_model_config)
     if asked is not None:
-        draft.kv_cache_dtype = settled
-        resolve_dtype("kv_cache_dtype in --speculative-config", settled, config.model_config.dtype)
+        resolve_dtype("kv_cache_dtype in --speculative-config", asked, config.model_config.dtype)
+    settled = settle_cache_dtype(asked or config.cache_config.cache_dtype, draft.draft_model_config)
+    draft.kv_cache_dtype = asked and settled  # without one of its own, it has the target's
 
+    record = option_record(config.model_config)
     shares_topk = getattr(
         draft.draft_model_config.hf_config, "index_share_for_mtp_iteration", False
     )
     if shares_topk and parallel.prefill_context_parallel_size > 1:
-        logger.warning(
+        record.notice(
             "index_share_for_mtp_iteration is off: vLLM does not share top-k between draft steps "
             "under PCP, so each step selects its own."
         )
     if draft.enforce_eager is False and config.model_config.enforce_eager:
-        logger.warning("The draft runs eagerly despite its enforce_eager, because the target does.")
+        record.notice("The draft runs eagerly despite its enforce_eager, because the target does.")
 
 
 def _refusal(key: str, cause: str, remedy: str) -> ConfigurationError:

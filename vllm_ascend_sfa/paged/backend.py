@@ -48,6 +48,11 @@ class SparseBackend(AttentionBackend):
         return (KVCacheLayout.LBNHC,)
 
     @classmethod
+    def supports_batch_invariance(cls) -> bool:
+        """Lets scripts that set VLLM_BATCH_INVARIANT start. A notice says what they get."""
+        return True
+
+    @classmethod
     def is_mla(cls) -> bool:
         return True
 

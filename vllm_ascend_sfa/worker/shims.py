@@ -36,6 +36,8 @@ def replacements(device: Device) -> Mapping[str, Any]:
         "vllm.v1.worker.gpu.buffer_utils.is_uva_available": lambda: False,
         # Plugins cannot choose the product behind linear layers, and CPUs are slow in 16 bits.
         "vllm.model_executor.layers.utils.default_unquantized_gemm": _unquantised_gemm,
+        # Under VLLM_BATCH_INVARIANT, vLLM would put Triton kernels behind torch's operators.
+        "vllm.model_executor.determinism.batch_invariant.init_batch_invariance": lambda: None,
     }
 
 

@@ -73,7 +73,6 @@ def test_scenario_23_other_block_sizes_are_refused_at_start_up(make_config, size
         ({"kv_cache_dtype": "int8_per_token_head"}, "--kv-cache-dtype", "has no", "int8"),
         ({"attention_config": {"indexer_kv_dtype": "bf16"}}, "indexer_kv_dtype", "bf16", "int8"),
         ({"cp_kv_cache_interleave_size": 48}, "--cp-kv-cache-interleave-size 48", "128", "divisor"),
-        ({"dcp_kv_cache_interleave_size": 4}, "--dcp-kv-cache", "pass it on", "--cp-kv-cache"),
         ({"additional_config": {"enable_typo": 1}}, "'enable_typo'", "no such key", "Use"),
         ({"enable_lora": True}, "--enable-lora", "LoRA", "Leave it out"),
         ({"cpu_offload_gb": 1}, "--cpu-offload-gb", "offloading", "Leave it out"),

@@ -24,6 +24,7 @@ SHIMS = {
     "vllm.v1.worker.gpu.model_runner.ModelCudaGraphManager",
     "vllm.v1.worker.gpu.buffer_utils.is_uva_available",
     "vllm.model_executor.layers.utils.default_unquantized_gemm",
+    "vllm.model_executor.determinism.batch_invariant.init_batch_invariance",
 }
 
 

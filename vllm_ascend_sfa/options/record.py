@@ -1,0 +1,25 @@
+"""What became of the user's options, kept for the start-up table."""
+
+from dataclasses import dataclass, field
+
+from vllm.config import ModelConfig
+
+
+@dataclass
+class OptionRecord:
+    # The flag as it was given, before a checkpoint's declaration or vLLM replaced it.
+    cache_dtype_flag: str | None = None
+    # Later passes see vLLM's own defaults and the draft's overrides, which are not the user's.
+    settled: bool = False
+    translated: list[str] = field(default_factory=list)
+    ignored: list[str] = field(default_factory=list)
+    notices: list[str] = field(default_factory=list)
+
+    def notice(self, sentence: str) -> None:
+        if sentence not in self.notices:
+            self.notices.append(sentence)
+
+
+def option_record(model: ModelConfig) -> OptionRecord:
+    """It lives on the model's config, which reaches every worker and is shared with the draft."""
+    return vars(model).setdefault("_ascend_sfa_options", OptionRecord())
