@@ -8,11 +8,12 @@ import argparse
 import sys
 from collections.abc import Sequence
 
-from vllm_ascend_sfa.cli import check, doctor, tiny_model
+from vllm_ascend_sfa.cli import check, doctor, plan, tiny_model
 
 _COMMANDS = {
     "check": check,
     "doctor": doctor,
+    "plan": plan,
     "tiny-model": tiny_model,
 }
 

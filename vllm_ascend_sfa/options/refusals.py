@@ -12,7 +12,7 @@ _BLOCK_MULTIPLE, _LARGEST_BLOCK = 16, 1024
 
 # Option: the field that it sets, and the feature that it turns on.
 _MISSING_FEATURES = {
-    "--quantization": ("model_config.quantization", "loading quantised weights"),
+    "--quantization-config": ("model_config.quantization_config", "quantising weights online"),
     "--enable-lora": ("lora_config", "LoRA"),
     "--ec-transfer-config": ("ec_transfer_config", "encoder cache connectors"),
     "--weight-transfer-config": ("weight_transfer_config", "replacing weights while serving"),
@@ -54,6 +54,9 @@ _MISSING_FEATURES = {
 
 
 def refuse_unsupported(config: VllmConfig) -> None:
+    if (method := config.model_config.quantization) not in (None, "ascend"):
+        remedy = "Use a checkpoint in floats, in FP8 with 128 x 128 blocks, or from ModelSlim"
+        raise _missing(f"--quantization {method}", "weights in this format", remedy)
     for option, (field, feature) in _MISSING_FEATURES.items():
         if attrgetter(field)(config):
             raise _missing(option, feature, "Leave it out")
@@ -64,6 +67,13 @@ def refuse_unsupported(config: VllmConfig) -> None:
             "Leave it out, and let each engine do both prefill and decode",
         )
     parallel = config.parallel_config
+    layers = config.model_config.hf_text_config.num_hidden_layers
+    if parallel.pipeline_parallel_size > layers:
+        raise ConfigurationError(
+            f"--pipeline-parallel-size {parallel.pipeline_parallel_size}",
+            f"the model has only {layers} layers",
+            "Use fewer stages",
+        )
     # Other choices are only tuning, but vLLM has already fitted its batch size to these.
     if parallel.use_batched_dp_moe:
         option = f"--all2all-backend {parallel.all2all_backend}"

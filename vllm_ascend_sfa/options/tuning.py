@@ -89,6 +89,8 @@ def ignore_tuning(config: VllmConfig) -> None:
 def _reset_vllm_tuning(config: VllmConfig) -> list[str]:
     """Put vLLM's choices of kernels back to their defaults, so that none takes partial effect."""
     attention, kernels = config.attention_config, config.kernel_config
+    if attention.indexer_logits_dtype == "float32":  # vLLM's own choice for DeepSeek, and ours
+        attention.indexer_logits_dtype = "auto"
     names = [
         *_reset("attention_config", attention, _fields_but(attention, "indexer_kv_dtype")),
         *_reset("kernel_config", kernels, _fields_but(kernels, "enable_jit_warmup")),

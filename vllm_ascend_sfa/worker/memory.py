@@ -1,12 +1,17 @@
 """How much memory is left for the caches."""
 
+from collections.abc import Iterable
 from typing import NamedTuple
 
-from vllm.config import ParallelConfig, set_current_vllm_config
+import torch
+from vllm.config import ParallelConfig, VllmConfig, set_current_vllm_config
 
 from vllm_ascend_sfa.attention.layer import AttentionLayer
 from vllm_ascend_sfa.device.base import Device
+from vllm_ascend_sfa.device.cpu_memory import tensor_bytes
+from vllm_ascend_sfa.errors import ConfigurationError
 from vllm_ascend_sfa.ops.workspace import workspace_bytes
+from vllm_ascend_sfa.paged.layer import CacheLayer
 from vllm_ascend_sfa.worker.runner import AscendSFAModelRunner
 
 
@@ -19,8 +24,12 @@ class MemoryProfile(NamedTuple):
     graphs: int
 
     @property
+    def reserved(self) -> int:
+        return self.activations + self.workspace + self.graphs
+
+    @property
     def for_caches(self) -> int:
-        return self.spare - self.activations - self.workspace - self.graphs
+        return self.spare - self.reserved
 
     def __str__(self) -> str:
         spare, activations, workspace, graphs = (f"{size / 2**20:,.0f} MiB" for size in self)
@@ -43,16 +52,47 @@ def profile_memory(runner: AscendSFAModelRunner, device: Device) -> MemoryProfil
         ranks_on_host(config.parallel_config),
         runner.get_model(),
     )
+    layers = runner.cache_layers(CacheLayer)
+    return complete_profile(config, layers, runner.device, spare, activations)
 
+
+def complete_profile(
+    config: VllmConfig,
+    layers: Iterable[CacheLayer],
+    device: torch.device,
+    spare: int,
+    activations: int,
+) -> MemoryProfile:
+    """Add the sizes that follow from the configuration to the two that are measured."""
     # The draft's rows may be wider than the target's.
-    layers = runner.cache_layers(AttentionLayer)
-    attention = max(layers, key=lambda layer: layer.spec.format.bytes_per_token)
-    decode_tokens = min(runner.max_num_reqs * runner.decode_query_len, runner.max_num_tokens)
-    tiles = workspace_bytes(runner.device)
-    workspace = tiles + attention.dcp_workspace_bytes(runner.max_model_len, decode_tokens)
+    attention = max(
+        (layer for layer in layers if isinstance(layer, AttentionLayer)),
+        key=lambda layer: layer.spec.format.bytes_per_token,
+    )
+    scheduler = config.scheduler_config
+    most_tokens = scheduler.max_num_batched_tokens
+    decode_tokens = min(scheduler.max_num_seqs * (1 + config.num_speculative_tokens), most_tokens)
+    tiles = workspace_bytes(device)
+    exchanges = attention.dcp_workspace_bytes(config.model_config.max_model_len, decode_tokens)
     # The graphs' shared pool holds the largest captured decode step apart from eager memory.
     graphs = 0
     if captured := config.compilation_config.max_cudagraph_capture_size:
-        graphs = activations * captured // runner.max_num_tokens
+        graphs = activations * captured // most_tokens
         graphs += tiles + attention.dcp_workspace_bytes(0, captured)
-    return MemoryProfile(spare, activations, workspace, graphs)
+    return MemoryProfile(spare, activations, tiles + exchanges, graphs)
+
+
+def cache_memory(config: VllmConfig, profile: MemoryProfile) -> int:
+    if profile.for_caches <= 0 and config.cache_config.num_gpu_blocks_override is None:
+        raise ConfigurationError(
+            "--gpu-memory-utilization",
+            f"no memory remains for the caches: {profile}",
+            "Raise it, lower --max-num-batched-tokens or --max-model-len, "
+            "or set --kv-cache-memory-bytes",
+        )
+    return max(profile.for_caches, 0)
+
+
+def weight_bytes(models: Iterable[torch.nn.Module | None]) -> int:
+    """Parameters and buffers. What the draft shares with the target counts once."""
+    return tensor_bytes(torch.nn.ModuleList(model for model in models if model is not None))

@@ -1,6 +1,7 @@
 """Every assignment into torch or vLLM. A test pins the list."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pkgutil import resolve_name
 from typing import Any
 
@@ -47,6 +48,36 @@ def install_shims(device: Device) -> None:
 
 def install_option_shims() -> None:
     _assign(OPTION_REPLACEMENTS)
+
+
+def planning_replacements(groups: Mapping[str, Any]) -> Mapping[str, Any]:
+    from vllm.model_executor.model_loader.utils import initialize_model
+
+    return {
+        # Layers read their share from the process groups, which only running ranks can form.
+        **{f"vllm.distributed.parallel_state._{name}": group for name, group in groups.items()},
+        # The model puts its top-k buffer on the platform's device, whatever the default one.
+        "vllm.platforms:current_platform.device_type": "meta",
+        # vLLM shares rope tables between all the models of a process.
+        "vllm.model_executor.layers.rotary_embedding._ROPE_DICT": {},
+        # The function that ties a draft to its target would also read the draft's weights.
+        "vllm.v1.worker.gpu.spec_decode.eagle.utils.get_model": initialize_model,
+    }
+
+
+@contextmanager
+def planning_shims(groups: Mapping[str, Any]) -> Iterator[None]:
+    """In force only while `plan` builds a model without ranks, memory or weights."""
+    by_path = planning_replacements(groups)
+    originals = {}
+    for path in by_path:
+        owner_path, _, name = path.rpartition(".")
+        originals[path] = getattr(resolve_name(owner_path), name)
+    _assign(by_path)
+    try:
+        yield
+    finally:
+        _assign(originals)
 
 
 def _assign(by_path: Mapping[str, Any]) -> None:

@@ -4,27 +4,40 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
-from vllm.distributed.parallel_state import get_pcp_group, get_tp_group
+from vllm.distributed.parallel_state import get_pp_group
 from vllm.utils.torch_utils import set_random_seed
+from vllm.v1.core.kv_cache_utils import get_kv_cache_capacity
 from vllm.v1.worker.gpu_worker import Worker, init_worker_distributed_environment
 from vllm.v1.worker.worker_base import CompilationTimes
 
 from vllm_ascend_sfa.attention.layer import AttentionLayer
 from vllm_ascend_sfa.device import current_device
 from vllm_ascend_sfa.device.connections import connect_groups
-from vllm_ascend_sfa.errors import ConfigurationError
 from vllm_ascend_sfa.indexer.layer import IndexerLayer
 from vllm_ascend_sfa.layers import register_layers
 from vllm_ascend_sfa.log import logger
 from vllm_ascend_sfa.paged.layer import CacheLayer
-from vllm_ascend_sfa.worker.memory import profile_memory, ranks_on_host
-from vllm_ascend_sfa.worker.report import describe_caches, format_names
+from vllm_ascend_sfa.worker.memory import (
+    MemoryProfile,
+    cache_memory,
+    profile_memory,
+    ranks_on_host,
+    weight_bytes,
+)
+from vllm_ascend_sfa.worker.report import (
+    describe_capacity,
+    describe_weights,
+    format_names,
+    summarise_caches,
+    table_rows,
+)
 from vllm_ascend_sfa.worker.runner import AscendSFAModelRunner
 from vllm_ascend_sfa.worker.shims import install_shims
 
 
 class AscendSFAWorker(Worker):
     model_runner: AscendSFAModelRunner
+    profiled_memory: MemoryProfile | None = None
 
     def _validate_triton(self) -> None:
         """Torch code replaces every Triton kernel on the path."""
@@ -59,30 +72,40 @@ class AscendSFAWorker(Worker):
     def load_model(self, *, load_dummy_weights: bool = False) -> None:
         super().load_model(load_dummy_weights=load_dummy_weights)
         current_device().use_host_threads(ranks_on_host(self.parallel_config))
-        if get_tp_group().rank_in_group == get_pcp_group().rank_in_group == 0:
-            logger.info("Caches: %s.", describe_caches(self.model_runner.cache_layers(CacheLayer)))
 
     @torch.inference_mode()
     def determine_available_memory(self) -> int:
         if self.cache_config.kv_cache_memory_bytes:
             return self.cache_config.kv_cache_memory_bytes
-        profile = self.profiled_memory = profile_memory(self.model_runner, current_device())
-        if profile.for_caches <= 0 and self.cache_config.num_gpu_blocks_override is None:
-            raise ConfigurationError(
-                "--gpu-memory-utilization",
-                f"no memory remains for the caches: {profile}",
-                "Raise it, lower --max-num-batched-tokens or --max-model-len, "
-                "or set --kv-cache-memory-bytes",
-            )
-        if self.rank == 0:
-            logger.info("Memory on each rank: %s.", profile)
-        return max(profile.for_caches, 0)
+        self.profiled_memory = profile_memory(self.model_runner, current_device())
+        return cache_memory(self.vllm_config, self.profiled_memory)
 
     def compile_or_warm_up_model(self) -> CompilationTimes:
         if self.model_runner.needs_cudagraph_capture():
             self.model_runner.capture_model()
         set_random_seed(self.model_config.seed)
+        self._log_table()
         return CompilationTimes(language_model=0.0, encoder=0.0)
+
+    def _log_table(self) -> None:
+        """Every rank calls this, and the first of the whole deployment logs."""
+        runner, config, pipeline = self.model_runner, self.vllm_config, get_pp_group()
+        caches = summarise_caches(runner.cache_layers(CacheLayer))
+        own = caches, weight_bytes([runner.get_model(), runner.get_draft_model()])
+        stages = [own] * pipeline.world_size
+        if pipeline.world_size > 1:
+            torch.distributed.all_gather_object(stages, own, group=pipeline.cpu_group)
+        if self.rank != 0 or self.parallel_config.data_parallel_rank != 0:
+            return
+        capacity, _ = get_kv_cache_capacity(config, runner.kv_cache_config)
+        sizes = [
+            ("capacity", describe_capacity(config, capacity)),
+            ("weights", describe_weights(max(weights for _, weights in stages), len(stages))),
+            ("memory", str(self.profiled_memory or "the caches take --kv-cache-memory-bytes")),
+        ]
+        device = current_device().name(self.local_rank)
+        rows = table_rows(config, device, [caches for caches, _ in stages], sizes)
+        logger.info("vllm-ascend-sfa%s", "".join(f"\n  {name:<17}{value}" for name, value in rows))
 
     def sfa_report(self) -> dict[str, Any]:
         """What this rank runs on and has done, for `LLM.collective_rpc("sfa_report")`."""

@@ -1,0 +1,83 @@
+"""A `vllm serve` command line, read and checked by vLLM's own parser and configuration."""
+
+import argparse
+import codecs
+import json
+from collections.abc import Sequence
+from functools import cache
+from pathlib import Path
+from typing import NoReturn
+
+from vllm import AsyncEngineArgs
+from vllm.config import VllmConfig
+from vllm.entrypoints.common import cli_args
+from vllm.reasoning import ReasoningParserManager
+from vllm.usage.usage_lib import UsageContext
+from vllm.utils.argparse_utils import FlexibleArgumentParser
+
+from vllm_ascend_sfa.errors import ConfigurationError
+
+
+class _ServeParser(FlexibleArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise ValueError(message)
+
+
+@cache
+def _parser() -> _ServeParser:
+    return cli_args.make_arg_parser(_ServeParser(add_help=False))
+
+
+def given_values(arguments: Sequence[str], names: Sequence[str]) -> dict[str, int]:
+    """Those of the named options that the command sets, even if to their defaults."""
+    parsed = _parser().parse_args(list(arguments), argparse.Namespace(**dict.fromkeys(names)))
+    return {name: value for name in names if (value := getattr(parsed, name)) is not None}
+
+
+def engine_config(arguments: Sequence[str]) -> VllmConfig:
+    """The configuration that `vllm serve ARGUMENTS` would hand to its workers."""
+    parsed = _parser().parse_args(list(arguments))
+    if parsed.model_tag is None and "model" not in given_values(arguments, ["model"]):
+        raise ConfigurationError("MODEL", "it is missing", "Name a folder with config.json")
+    parsed.model = parsed.model_tag or parsed.model
+    _check_folder(Path(parsed.model))
+    _check_front_end(parsed)
+    # A reasoning parser looks up its markers in the tokenizer, which a plan does without.
+    parsed.skip_tokenizer_init, parsed.tokenizer = True, None
+    parsed.reasoning_parser, parsed.reasoning_config = "", None
+    engine_args = AsyncEngineArgs.from_cli_args(parsed)
+    return engine_args.create_engine_config(UsageContext.OPENAI_API_SERVER, parsed.headless)
+
+
+def _check_folder(folder: Path) -> None:
+    """vLLM would take anything else for the name of a model to download."""
+    path = folder / "config.json"
+    if not path.is_file():
+        raise ConfigurationError(
+            f"MODEL {folder}",
+            "it is not a folder with a config.json",
+            "Copy config.json into one, with quant_model_description.json if the model has it",
+        )
+    content = path.read_bytes()
+    remedy = "Save the published file as plain UTF-8"
+    if content.startswith((codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        cause = "it starts with a byte-order mark, which vLLM cannot read"
+        raise ConfigurationError(str(path), cause, remedy)
+    try:
+        settings = json.loads(content.decode())
+    except ValueError as error:
+        raise ConfigurationError(str(path), f"it is not JSON ({error})", remedy) from None
+    if not isinstance(settings, dict):
+        raise ConfigurationError(str(path), "it does not hold a JSON object", remedy)
+
+
+def _check_front_end(parsed: argparse.Namespace) -> None:
+    """A parser that comes from a plugin file is not checked, since that would run the file."""
+    try:
+        cli_args.validate_parsed_serve_args(parsed)
+        if not parsed.tool_parser_plugin and not parsed.reasoning_parser_plugin:
+            cli_args.validate_api_server_args(parsed)
+            if parsed.reasoning_parser:
+                ReasoningParserManager.get_reasoning_parser(parsed.reasoning_parser)
+    except (KeyError, TypeError) as error:
+        raise ValueError(error.args[0]) from None

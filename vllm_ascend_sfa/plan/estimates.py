@@ -1,0 +1,57 @@
+"""What an engine measures on its card, and a plan can only estimate."""
+
+import os
+
+from vllm.config import VllmConfig
+
+from vllm_ascend_sfa.cache.formats import INDEXER_WIDTH, LATENT_WIDTH, ROPE_WIDTH
+from vllm_ascend_sfa.layers.operators import operator_shapes
+
+_HCCL_DEFAULT_MEGABYTES = 200
+# The residual, a block's input and output, and the shared expert's output.
+_LIVE_HIDDEN_STATES = 4
+# The gathered logits, their fp32 copy and the sampler's probabilities.
+_LIVE_LOGITS = 3
+
+
+def activation_bytes(config: VllmConfig) -> int:
+    """The tensors that are alive together in the widest part of the largest batch."""
+    model, shapes = config.model_config.hf_text_config, operator_shapes(config)
+    scheduler, size = config.scheduler_config, shapes.dtype.itemsize
+    tokens = scheduler.max_num_batched_tokens
+
+    # Each head has its query, that query in the latent space, the result there, and its value.
+    head = model.qk_nope_head_dim + 2 * (ROPE_WIDTH + LATENT_WIDTH) + model.v_head_dim
+    attention = tokens * max(shapes.heads * head, 2 * shapes.indexer_heads * INDEXER_WIDTH)
+    dense = tokens * 3 * model.intermediate_size // config.parallel_config.tensor_parallel_size
+    # Routing makes room for every choice of every engine's tokens, wherever its expert is.
+    gathered = tokens * config.parallel_config.data_parallel_size
+    choice = shapes.hidden_size + 3 * shapes.expert_width
+    experts = gathered * (2 * shapes.hidden_size + shapes.routing.top_k * choice)
+
+    sampled = min(scheduler.max_num_seqs * (1 + config.num_speculative_tokens), tokens)
+    logits = _LIVE_LOGITS * sampled * model.vocab_size * 4
+    hidden_states = _LIVE_HIDDEN_STATES * tokens * shapes.hidden_size * size
+    return hidden_states + max(max(attention, dense, experts) * size, logits)
+
+
+def buffer_bytes(config: VllmConfig) -> int:
+    """What stays allocated beside the weights: HCCL's buffers and the runner's large ones."""
+    parallel, model = config.parallel_config, config.model_config.hf_text_config
+    sizes = (
+        parallel.tensor_parallel_size,
+        parallel.decode_context_parallel_size,
+        parallel.prefill_context_parallel_size,
+        parallel.data_parallel_size,
+        # One group passes hidden states on, and another brings the sampled tokens back.
+        parallel.pipeline_parallel_size,
+        parallel.pipeline_parallel_size,
+    )
+    asked = os.environ.get("HCCL_BUFFSIZE", "")
+    megabytes = int(asked) if asked.isdecimal() else _HCCL_DEFAULT_MEGABYTES
+    hccl = sum(size > 1 for size in sizes) * 2 * megabytes << 20
+
+    scheduler = config.scheduler_config
+    picks = scheduler.max_num_batched_tokens * model.index_topk * 4
+    token_ids = scheduler.max_num_seqs * config.model_config.max_model_len * 4
+    return hccl + picks + token_ids

@@ -1,0 +1,81 @@
+"""The engine's own model, built on the meta device for the first rank of each pipeline stage."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from vllm.config import VllmConfig, set_current_vllm_config
+from vllm.distributed.parallel_state import single_pp_stage
+from vllm.model_executor.model_loader.utils import initialize_model
+from vllm.utils.torch_utils import set_default_torch_dtype
+from vllm.v1.worker.gpu.attn_utils import get_kv_cache_layer_configs
+from vllm.v1.worker.gpu.spec_decode.eagle.utils import load_eagle_model
+
+from vllm_ascend_sfa.layers import register_layers
+from vllm_ascend_sfa.paged.layer import CacheLayer
+from vllm_ascend_sfa.worker.memory import weight_bytes
+from vllm_ascend_sfa.worker.shims import planning_shims
+
+
+class Stage(NamedTuple):
+    weight_bytes: int
+    caches: list[CacheLayer]
+    cache_configs: dict[str, Any]
+
+
+@dataclass
+class _Group:
+    """As much of a process group as building a model asks for."""
+
+    world_size: int
+    rank_in_group: int = 0
+
+    @property
+    def is_first_rank(self) -> bool:
+        return self.rank_in_group == 0
+
+    @property
+    def is_last_rank(self) -> bool:
+        return self.rank_in_group == self.world_size - 1
+
+    @property
+    def device_group(self) -> "_Group":
+        return self
+
+    def size(self) -> int:
+        return self.world_size
+
+
+def build_stages(config: VllmConfig) -> list[Stage]:
+    register_layers()
+    stages = range(config.parallel_config.pipeline_parallel_size)
+    return [_build_stage(config, stage) for stage in stages]
+
+
+def _build_stage(config: VllmConfig, stage: int) -> Stage:
+    parallel = config.parallel_config
+    tp, pcp = parallel.tensor_parallel_size, parallel.prefill_context_parallel_size
+    # Where experts do not divide evenly, the first ranks get one more.
+    groups = {
+        "TP": _Group(tp),
+        "PCP": _Group(pcp),
+        "DCP": _Group(parallel.decode_context_parallel_size),
+        "DP": _Group(parallel.data_parallel_size),
+        "EP": _Group(tp * pcp * parallel.data_parallel_size),
+        "PP": _Group(parallel.pipeline_parallel_size, stage),
+        "PP_SINGLE_STAGE": _Group(1) if parallel.pipeline_parallel_size > 1 else None,
+    }
+    layers = config.compilation_config.static_forward_context
+    layers.clear()
+    with (
+        planning_shims(groups),
+        set_current_vllm_config(config),
+        set_default_torch_dtype(config.model_config.dtype),
+        torch.device("meta"),
+    ):
+        models = [initialize_model(config)]
+        if config.speculative_config is not None and stage == parallel.pipeline_parallel_size - 1:
+            with single_pp_stage():
+                models.append(load_eagle_model(models[0], config))
+        caches = [layer for layer in layers.values() if isinstance(layer, CacheLayer)]
+        return Stage(weight_bytes(models), caches, get_kv_cache_layer_configs(config))
