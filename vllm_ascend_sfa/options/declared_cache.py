@@ -5,8 +5,8 @@ from typing import Any
 from vllm.config import ModelConfig
 
 from vllm_ascend_sfa.errors import ConfigurationError
-from vllm_ascend_sfa.options.record import option_record
 from vllm_ascend_sfa.options.formats import resolve_dtype
+from vllm_ascend_sfa.options.record import option_record
 
 _CACHE_KEYS = ("kv_cache_scheme", "kv_cache_quant_algo")
 _WEIGHT_KEYS = ("quant_algo", "config_groups", "quantized_layers")
