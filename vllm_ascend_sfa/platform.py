@@ -44,9 +44,11 @@ class AscendSFAPlatform(Platform):
     @classmethod
     def pre_register_and_update(cls, parser: Any = None) -> None:
         from vllm_ascend_sfa.options.formats import register_int8_cache_dtype
+        from vllm_ascend_sfa.quantization.config import register_quantization
         from vllm_ascend_sfa.worker.shims import install_option_shims
 
         register_int8_cache_dtype()
+        register_quantization()
         install_option_shims()
 
     @classmethod
@@ -64,8 +66,13 @@ class AscendSFAPlatform(Platform):
     @classmethod
     def apply_config_platform_defaults(cls, vllm_config: "VllmConfig") -> None:
         from vllm_ascend_sfa.options import configure
+        from vllm_ascend_sfa.quantization.config import find_checkpoint, settle_checkpoint
 
+        if vllm_config.model_config is not None:
+            find_checkpoint(vllm_config)
         configure(vllm_config)
+        if vllm_config.model_config is not None:
+            settle_checkpoint(vllm_config)
 
     @classmethod
     def check_and_update_config(cls, vllm_config: "VllmConfig") -> None:

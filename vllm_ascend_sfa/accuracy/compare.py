@@ -41,7 +41,7 @@ def compare(
     reference = Reference(model_directory, precision.without_rounding())
     if not precision.rounds:
         return _compare_exactly(reference, recordings)
-    return _compare_with_rounding(reference, Reference(model_directory, precision), recordings)
+    return compare_with_rounding(reference, Reference(model_directory, precision), recordings)
 
 
 def _compare_exactly(reference: Reference, recordings: Sequence[Recording]) -> Report:
@@ -88,7 +88,7 @@ def _follow_ties(reference: Reference, recording: Recording) -> tuple[Trace, set
             return trace, flips
 
 
-def _compare_with_rounding(
+def compare_with_rounding(
     reference: Reference, rounding: Reference, recordings: Sequence[Recording]
 ) -> Report:
     """Bound the engine's errors by those that transformers makes under the same rounding.

@@ -54,6 +54,8 @@ class Precision:
         config = getattr(llm, "llm_engine", llm).vllm_config
         draft_cache = config.speculative_config and config.speculative_config.kv_cache_dtype
         layers = config.additional_config.get("indexer_kv_dtype_layers")
+        if layers is None:
+            layers = getattr(config.quant_config, "indexer_c8_layers", None)
         pattern = config.additional_config.get("max_attention_window") or [0]
         limit = config.model_config.max_model_len
         return cls(

@@ -12,6 +12,7 @@ import torch
 from vllm_ascend_sfa.errors import ConfigurationError
 from vllm_ascend_sfa.ops.probes import GraphFactory, ProbeResult, probe_operators
 from vllm_ascend_sfa.ops.selection import OperatorShapes, choose_operators, portable_operators
+from vllm_ascend_sfa.quantization.schemes import EXPERT_OPERATORS, LINEAR_OPERATORS
 
 if TYPE_CHECKING:
     from vllm_ascend_sfa.device.npu import NpuDevice
@@ -86,7 +87,8 @@ def _time_small_graph(npu: "NpuDevice", device: torch.device) -> tuple[float, fl
 def _test_operators(
     chip: str, device: torch.device, new_graph: GraphFactory | None, show: Show
 ) -> bool:
-    int8_caches = OperatorShapes.typical()
+    for_weights = frozenset((*LINEAR_OPERATORS.values(), *EXPERT_OPERATORS.values()))
+    int8_caches = replace(OperatorShapes.typical(), weight_operators=for_weights)
     sources: dict[str, str] = {}
     for shapes in (int8_caches, replace(int8_caches, main_c8=False, indexer_c8=False)):
         sources |= choose_operators(shapes, chip, device, new_graph=new_graph).sources

@@ -7,6 +7,7 @@ from vllm.model_executor.custom_op import CustomOp, PluggableLayer
 from vllm_ascend_sfa.layers.mla import SparseMLA
 from vllm_ascend_sfa.layers.moe import RoutedExpertsMethod
 from vllm_ascend_sfa.layers.norm import OperatorRMSNorm
+from vllm_ascend_sfa.quantization.loader import register_loader
 
 
 @cache
@@ -14,3 +15,4 @@ def register_layers() -> None:
     PluggableLayer.register_oot(SparseMLA, name="MultiHeadLatentAttentionWrapper")
     CustomOp.register_oot(RoutedExpertsMethod, name="UnquantizedFusedMoEMethod")
     CustomOp.register_oot(OperatorRMSNorm, name="RMSNorm")
+    register_loader()

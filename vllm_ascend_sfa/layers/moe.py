@@ -58,10 +58,15 @@ class RoutedExpertsMethod(UnquantizedFusedMoEMethod):
         if layer.expert_map is not None:
             local = layer.expert_map.index_select(0, experts.clamp(min=0).view(-1))
             experts = local.view_as(experts).masked_fill_(experts < 0, -1)
-        out = self._ops.run_experts(x, weights, experts, layer.w13_weight, layer.w2_weight)
+        out = self.run_local_experts(layer, x, weights, experts)
         for group in reversed(groups):
             out = group.reduce_scatter(out, dim=0)
         return out[:own_tokens]
+
+    def run_local_experts(
+        self, layer: Any, x: torch.Tensor, weights: torch.Tensor, experts: torch.Tensor
+    ) -> torch.Tensor:
+        return self._ops.run_experts(x, weights, experts, layer.w13_weight, layer.w2_weight)
 
     def _exchange_groups(self) -> list[Any]:
         """The groups whose ranks hold other tokens than this one, and other expert weights."""

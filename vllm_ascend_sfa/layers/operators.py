@@ -46,6 +46,7 @@ def operator_shapes(config: VllmConfig, layer: int | None = None) -> OperatorSha
         routing=Routing(
             model.num_experts_per_tok, model.n_group, model.topk_group, model.norm_topk_prob
         ),
+        weight_operators=getattr(config.quant_config, "operators", OperatorShapes.weight_operators),
     )
 
 

@@ -18,6 +18,7 @@ from vllm_ascend_sfa.cache.formats import (
     Planes,
     half_dtype,
 )
+from vllm_ascend_sfa.ops.weights import Int4Experts, Int8Experts, expert_scale_dtype
 
 
 class Implementation(NamedTuple):
@@ -58,6 +59,12 @@ def _expect_query(latent: Tensor, rope: Tensor, picks: Tensor) -> None:
     _expect("query latent", latent, tokens, heads, LATENT_WIDTH)
     _expect("query rope", rope, tokens, heads, ROPE_WIDTH, dtype=latent.dtype)
     _expect("picks", picks, tokens, picks.shape[1], dtype=torch.int32)
+
+
+def _expect_int8_linear(x: Tensor, weight: Tensor, scales: Tensor) -> None:
+    _, inputs = x.shape
+    _expect("weight", weight, scales.shape[0], inputs, dtype=torch.int8)
+    _expect("scales", scales, weight.shape[0], dtype=torch.float32)
 
 
 def _is_c8(cache: Planes) -> bool:
@@ -210,3 +217,52 @@ class Operators:
         _expect("experts", experts, *weights.shape, dtype=torch.int32)
         _expect("gate_up", gate_up, num_experts, 2 * inner, hidden, dtype=down.dtype)
         return self._run["run_experts"](x, weights, experts, gate_up, down)
+
+    def linear_w8a8(self, x: Tensor, weight: Tensor, scales: Tensor) -> Tensor:
+        """x [T, K] times int8 weight [N, K] and its scales [N], in the dtype of x.
+
+        Each row of x is first rounded to int8, in steps of its largest magnitude over 127.
+        """
+        _expect_int8_linear(x, weight, scales)
+        return self._run["linear_w8a8"](x, weight, scales)
+
+    def linear_w8a8_static(
+        self,
+        x: Tensor,
+        weight: Tensor,
+        scales: Tensor,
+        bias: Tensor,
+        step: Tensor,
+        zero_point: Tensor,
+    ) -> Tensor:
+        """`(int8(x / step + zero_point) @ weight.T + bias) * scales`, where int8 saturates."""
+        _expect_int8_linear(x, weight, scales)
+        _expect("bias", bias, weight.shape[0], dtype=torch.int32)
+        _expect("step", step, 1, dtype=torch.float32)
+        _expect("zero_point", zero_point, 1, dtype=torch.int32)
+        return self._run["linear_w8a8_static"](x, weight, scales, bias, step, zero_point)
+
+    def run_experts_w8a8(
+        self, x: Tensor, weights: Tensor, experts: Tensor, gate_up: Int8Experts, down: Int8Experts
+    ) -> Tensor:
+        """As `run_experts`, with each product as in `linear_w8a8`."""
+        num_experts, hidden, inner = down.values.shape
+        _expect("x", x, experts.shape[0], hidden)
+        _expect("experts", experts, *weights.shape, dtype=torch.int32)
+        for stack, outputs, inputs in ((gate_up, 2 * inner, hidden), (down, hidden, inner)):
+            _expect("values", stack.values, num_experts, outputs, inputs, dtype=torch.int8)
+            _expect("scales", stack.scales, num_experts, outputs, dtype=expert_scale_dtype(x.dtype))
+        return self._run["run_experts_w8a8"](x, weights, experts, gate_up, down)
+
+    def run_experts_w4a8(
+        self, x: Tensor, weights: Tensor, experts: Tensor, gate_up: Int4Experts, down: Int4Experts
+    ) -> Tensor:
+        """As `run_experts_w8a8`, with packed 4-bit weights."""
+        (num_experts, inner, _), hidden = down.values.shape, x.shape[1]
+        _expect("x", x, experts.shape[0], hidden)
+        _expect("experts", experts, *weights.shape, dtype=torch.int32)
+        for stack, outputs, inputs in ((gate_up, 2 * inner, hidden), (down, hidden, inner)):
+            _expect("values", stack.values, num_experts, inputs, outputs // 2, dtype=torch.int8)
+            _expect("scales", stack.scales, num_experts, 1, outputs, dtype=torch.int64)
+            _expect("corrections", stack.corrections, num_experts, outputs, dtype=torch.float32)
+        return self._run["run_experts_w4a8"](x, weights, experts, gate_up, down)

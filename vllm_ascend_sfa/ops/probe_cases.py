@@ -23,12 +23,14 @@ from vllm_ascend_sfa.cache.formats import (
 )
 from vllm_ascend_sfa.ops.quantise import fp16_scale, pack_main_rows, quantise, unpack_main_rows
 from vllm_ascend_sfa.ops.shapes import OperatorShapes
+from vllm_ascend_sfa.ops.weights import Int8Experts, expert_scale_dtype, int4_experts
 
 # Tolerances are fractions of the largest expected value, which for [T, N, W] is each token's.
 _EXACT = 0.0
 _FP32_ERROR = 1e-4
 _LSE_ERROR = 2e-3
 _HALF_ERROR = 2**-6  # two bf16 steps
+_REQUANTISED_ERROR = 2**-5  # a bf16 step in the first product can move an int8 step in the second
 _INT8_STEP = 1.5 / 127  # a device may round a tie the other way
 
 # A decode, a chunk of a prefill, a short request, a request without keys, and a token of none.
@@ -180,6 +182,37 @@ class _Cases:
         down = self._normal(count, hidden, width) * width**-0.5
         arguments = self._normal(_TOKENS, hidden), weights, experts, gate_up, down
         return ProbeCase(arguments, (_HALF_ERROR,))
+
+    def linear_w8a8(self) -> ProbeCase:
+        values, scales = quantise(self._host_normal(LATENT_WIDTH, self._shapes.hidden_size))
+        x = self._strided(_TOKENS, self._shapes.hidden_size)
+        return ProbeCase((x, *self._placed(values, scales.view(-1) / 64)), (_HALF_ERROR,))
+
+    def linear_w8a8_static(self) -> ProbeCase:
+        x, weight, scales = self.linear_w8a8().arguments
+        bias = (self._host_normal(LATENT_WIDTH).float() * 20000).int()
+        # The largest inputs saturate.
+        step = torch.tensor([0.017], dtype=torch.float32, device="cpu")
+        calibration = self._placed(bias, step, _host_ints([-21]))
+        return ProbeCase((x, weight, scales / 64, *calibration), (_HALF_ERROR,))
+
+    def run_experts_w8a8(self) -> ProbeCase:
+        *inputs, gate_up, down = self.run_experts().arguments
+        dtype = expert_scale_dtype(self._shapes.dtype)
+        stacks = [
+            Int8Experts(values, scales.squeeze(2).to(dtype))
+            for values, scales in map(quantise, (gate_up, down))
+        ]
+        return ProbeCase((*inputs, *stacks), (_REQUANTISED_ERROR,))
+
+    def run_experts_w4a8(self) -> ProbeCase:
+        *inputs, gate_up, down = self.run_experts_w8a8().arguments
+        stacks = []
+        for values, scales in (gate_up, down):
+            even, odd = (values.mT.float() * (7 / 127)).round_().unflatten(2, (-1, 2)).unbind(3)
+            packed = (16 * odd + even % 16).to(torch.int8).contiguous()
+            stacks.append(int4_experts(packed, scales.float() * (127 / 7)))
+        return ProbeCase((*inputs, *stacks), (_REQUANTISED_ERROR,))
 
     def _attention_inputs(self, heads: int) -> tuple[Tensor, Tensor, Planes]:
         rows = self._blocks * self._shapes.block_size

@@ -16,8 +16,13 @@ from vllm_ascend_sfa.ops.shapes import OperatorShapes
 
 __all__ = ["OperatorShapes", "choose_operators", "portable_operators"]
 
-# The vendor documents the log-sum-exp for training only, so these must show that they work.
-_PROBED = ("partial_attention", "partial_attention_c8")
+# These must show that they work. The vendor documents the log-sum-exp for training only, and the
+# 4-bit product only with a scale for every 256 inputs.
+_PROBED = {
+    "partial_attention": "log-sum-exp",
+    "partial_attention_c8": "log-sum-exp",
+    "run_experts_w4a8": "per-channel scale",
+}
 
 
 def portable_operators() -> Operators:
@@ -61,7 +66,7 @@ def _best(
     if name in _PROBED:
         result = probe_operator(name, shapes, chip, device, new_graph)
         if not result.passed:
-            return _portable(name, f"the log-sum-exp probe failed ({result.detail})")
+            return _portable(name, f"the {_PROBED[name]} probe failed ({result.detail})")
     return ascend_implementation(name)
 
 

@@ -24,6 +24,7 @@ class OperatorShapes:
     local_experts: int
     expert_width: int  # this rank's share of an expert's intermediate size
     routing: Routing
+    weight_operators: frozenset[str] = frozenset({"run_experts"})  # by the checkpoint's schemes
 
     @classmethod
     def typical(cls) -> "OperatorShapes":
@@ -58,6 +59,6 @@ class OperatorShapes:
             f"sparse_attention{main}": True,
             f"partial_attention{main}": self.dcp_heads is not None,
             "route_experts": True,
-            "run_experts": True,
+            **dict.fromkeys(sorted(self.weight_operators), True),
         }
         return [name for name, is_used in used.items() if is_used]

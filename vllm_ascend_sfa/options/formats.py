@@ -45,6 +45,8 @@ def indexer_cache_format(config: VllmConfig, layer: int | None = None) -> CacheF
         raise refusal(
             "indexer_kv_dtype_layers", "no 8-bit type is chosen for them", f"Set {option} to int8"
         )
+    if layers is None:
+        layers = getattr(config.quant_config, "indexer_c8_layers", None)  # the checkpoint's choice
     return indexer_format(
         dtype if layer is None or layers is None or layer in layers else model_dtype
     )

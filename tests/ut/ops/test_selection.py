@@ -25,6 +25,7 @@ from vllm_ascend_sfa.ops.contract import Routing
 from vllm_ascend_sfa.ops.portable import PORTABLE
 from vllm_ascend_sfa.ops.selection import OperatorShapes, choose_operators
 from vllm_ascend_sfa.options.operators import forced_portable
+from vllm_ascend_sfa.quantization.schemes import EXPERT_OPERATORS, LINEAR_OPERATORS
 
 FLOAT_CACHES = replace(SMALL, main_c8=False, indexer_c8=False)
 
@@ -83,8 +84,9 @@ def test_a_chip_gets_ascend_operators_quietly(card, warnings, shapes):
     assert set(card.calls) == {"npu_sparse_flash_attention"}
 
 
-def test_the_two_formats_use_every_operator_between_them():
-    assert {*SMALL.used_operators, *FLOAT_CACHES.used_operators} == PORTABLE.keys()
+def test_the_formats_use_every_operator_between_them():
+    for_weights = {*LINEAR_OPERATORS.values(), *EXPERT_OPERATORS.values()}
+    assert {*SMALL.used_operators, *FLOAT_CACHES.used_operators, *for_weights} == PORTABLE.keys()
 
 
 @pytest.mark.parametrize("chip", CHIPS)

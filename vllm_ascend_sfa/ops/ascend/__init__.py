@@ -4,7 +4,15 @@ import importlib
 from collections.abc import Callable
 from typing import Any
 
-from vllm_ascend_sfa.ops.ascend import attention, cache_write, indexer, kernels, moe, norm_rope
+from vllm_ascend_sfa.ops.ascend import (
+    attention,
+    cache_write,
+    indexer,
+    kernels,
+    moe,
+    norm_rope,
+    quantised,
+)
 from vllm_ascend_sfa.ops.contract import Implementation
 
 STOCK: dict[str, Callable[..., Any]] = {
@@ -22,6 +30,10 @@ STOCK: dict[str, Callable[..., Any]] = {
     "partial_attention_c8": attention.partial_attention_c8,
     "route_experts": moe.route_experts,
     "run_experts": moe.run_experts,
+    "linear_w8a8": quantised.linear_w8a8,
+    "linear_w8a8_static": quantised.linear_w8a8_static,
+    "run_experts_w8a8": quantised.run_experts_w8a8,
+    "run_experts_w4a8": quantised.run_experts_w4a8,
 }
 
 KERNELS: dict[str, Callable[..., Any]] = {

@@ -50,10 +50,21 @@ def _limits(name: str, shapes: OperatorShapes, chip: str) -> Iterator[_Limit]:
         yield _head_limit("the head count of a DCP group", heads, chip, int8=False)
     elif name == "route_experts":
         yield from _routing_limits(shapes)
-    elif name == "run_experts":
+    elif name.startswith("run_experts"):
         yield _at_most("the expert count of a rank", shapes.local_experts, 1024)
         yield _at_most("the hidden size", shapes.hidden_size, 65535)
         yield _at_most("the expert width", shapes.expert_width, 65535)
+        if name == "run_experts_w4a8":
+            yield from _int4_limits(shapes)
+
+
+def _int4_limits(shapes: OperatorShapes) -> Iterator[_Limit]:
+    for quantity, size, multiple in (
+        ("the hidden size", shapes.hidden_size, 8),
+        ("the expert width", shapes.expert_width, 4),
+    ):
+        sizes = range(multiple, 18433, multiple)
+        yield _among(quantity, size, sizes, f"multiples of {multiple} up to 18432")
 
 
 def _indexer_limits(shapes: OperatorShapes, chip: str, int8: bool) -> Iterator[_Limit]:

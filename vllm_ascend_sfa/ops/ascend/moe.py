@@ -1,5 +1,8 @@
 """The vendor's expert routing and grouped matmul. Expert loads never leave the device."""
 
+from collections.abc import Callable
+from typing import TypeVar
+
 import torch
 from torch import Tensor
 
@@ -13,6 +16,8 @@ _ROW_OF_EACH_CHOICE = 0
 _ONE_RESULT = 2
 _GROUPS_OF_ROWS = 0
 _BY_TOKEN_WITH_DROPS = 3
+
+Stack = TypeVar("Stack")
 
 
 def route_experts(logits: Tensor, bias: Tensor, routing: Routing) -> tuple[Tensor, Tensor]:
@@ -36,9 +41,24 @@ def route_experts(logits: Tensor, bias: Tensor, routing: Routing) -> tuple[Tenso
 def run_experts(
     x: Tensor, weights: Tensor, experts: Tensor, gate_up: Tensor, down: Tensor
 ) -> Tensor:
+    def project(rows: Tensor, stack: Tensor, counts: Tensor) -> Tensor:
+        return grouped_matmul(rows, stack.mT, counts)
+
+    return run_grouped(x, weights, experts, gate_up, down, down.shape[0], project)
+
+
+def run_grouped(
+    x: Tensor,
+    weights: Tensor,
+    experts: Tensor,
+    gate_up: Stack,
+    down: Stack,
+    num_experts: int,
+    project: Callable[[Tensor, Stack, Tensor], Tensor],
+) -> Tensor:
+    """`project` multiplies rows, sorted by expert, by a stack, given each expert's row count."""
     if not x.numel():
         return torch.empty_like(x)
-    num_experts = down.shape[0]
     # Negative ids are not allowed, so another rank's experts become one more, inactive expert.
     rows, choice_rows, counts, _ = torch.ops.npu.npu_moe_init_routing_v2(
         x.contiguous(),
@@ -51,8 +71,8 @@ def run_experts(
         active_expert_range=[0, num_experts],
         row_idx_type=_ROW_OF_EACH_CHOICE,
     )
-    rows = torch.ops.npu.npu_swiglu(_grouped_linear(rows, gate_up, counts))
-    rows = _grouped_linear(rows, down, counts)
+    rows = torch.ops.npu.npu_swiglu(project(rows, gate_up, counts))
+    rows = project(rows, down, counts)
     # Rows past the counts may hold NaN, which a zero weight would not hide. Unlike
     # npu_moe_token_unpermute, this operator skips the choices whose row is -1.
     return torch.ops.npu.npu_moe_finalize_routing(
@@ -67,11 +87,23 @@ def run_experts(
     )
 
 
-def _grouped_linear(rows: Tensor, weight: Tensor, counts: Tensor) -> Tensor:
-    """The operator takes a transposed view as it is, so the weights are not copied."""
+def grouped_matmul(
+    rows: Tensor,
+    weight: Tensor,
+    counts: Tensor,
+    scale: list[Tensor] | None = None,
+    token_scale: list[Tensor] | None = None,
+    bias: list[Tensor] | None = None,
+    output_dtype: torch.dtype | None = None,
+) -> Tensor:
+    """The operator takes a transposed view for weight [E, K, N] as it is, with no copy."""
     return torch.ops.npu.npu_grouped_matmul(
         [rows],
-        [weight.mT],
+        [weight],
+        bias=bias,
+        scale=scale,
+        per_token_scale=token_scale,
+        output_dtype=output_dtype,
         group_list=counts,
         split_item=_ONE_RESULT,
         group_type=_GROUPS_OF_ROWS,

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from vllm_ascend_sfa.ops.portable import attention, cache_write, indexer, moe, norm_rope
+from vllm_ascend_sfa.ops.portable import attention, cache_write, indexer, moe, norm_rope, quantised
 
 PORTABLE: dict[str, Callable[..., Any]] = {
     "rms_norm": norm_rope.rms_norm,
@@ -20,4 +20,8 @@ PORTABLE: dict[str, Callable[..., Any]] = {
     "partial_attention_c8": attention.partial_attention,
     "route_experts": moe.route_experts,
     "run_experts": moe.run_experts,
+    "linear_w8a8": quantised.linear_w8a8,
+    "linear_w8a8_static": quantised.linear_w8a8_static,
+    "run_experts_w8a8": quantised.run_experts_w8a8,
+    "run_experts_w4a8": quantised.run_experts_w4a8,
 }

@@ -4,6 +4,9 @@ Tokens are sorted by expert into equal tiles, and each tile is multiplied by its
 weights. The number of tiles is a bound that depends on shapes alone, so a graph can hold it.
 """
 
+from collections.abc import Callable, Sequence
+from typing import TypeVar
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -11,6 +14,8 @@ from torch import Tensor
 from vllm_ascend_sfa.ops.contract import Routing
 from vllm_ascend_sfa.ops.matmul import bmm
 from vllm_ascend_sfa.ops.workspace import tile_elements
+
+Stack = TypeVar("Stack")
 
 
 def route_experts(logits: Tensor, bias: Tensor, routing: Routing) -> tuple[Tensor, Tensor]:
@@ -31,7 +36,23 @@ def route_experts(logits: Tensor, bias: Tensor, routing: Routing) -> tuple[Tenso
 def run_experts(
     x: Tensor, weights: Tensor, experts: Tensor, gate_up: Tensor, down: Tensor
 ) -> Tensor:
-    num_experts, hidden, _ = down.shape
+    def project(rows: Tensor, stack: Tensor, chosen: Tensor) -> Tensor:
+        return bmm(rows, stack.index_select(0, chosen).mT)
+
+    return run_in_tiles(x, weights, experts, gate_up, down, gate_up.shape, project)
+
+
+def run_in_tiles(
+    x: Tensor,
+    weights: Tensor,
+    experts: Tensor,
+    gate_up: Stack,
+    down: Stack,
+    gate_up_shape: Sequence[int],
+    project: Callable[[Tensor, Stack, Tensor], Tensor],
+) -> Tensor:
+    """`project` multiplies tiles [n, rows, K] by the matrices of a stack's experts [n]."""
+    num_experts, width, hidden = gate_up_shape
     # Each expert wastes less than a tile, so a quarter of the mean load bounds the waste to 25%.
     tile_rows = max(experts.numel() // (4 * num_experts), 1)
     rows, tile_experts = _place_in_tiles(experts.view(-1), num_experts, tile_rows)
@@ -44,12 +65,12 @@ def run_experts(
     results[num_rows].zero_()
     tiles = results[:num_rows].view(-1, tile_rows, hidden)
 
-    step = max(tile_elements(x.device) // (gate_up[0].numel() + tile_rows * hidden), 1)
+    step = max(tile_elements(x.device) // ((width + tile_rows) * hidden), 1)
     for start in range(0, tile_experts.shape[0], step):
         group = slice(start, start + step)
         inputs = x.index_select(0, row_tokens[group].view(-1)).view(-1, tile_rows, hidden)
-        gate, up = bmm(inputs, gate_up.index_select(0, tile_experts[group]).mT).chunk(2, -1)
-        tiles[group] = bmm(F.silu(gate).mul_(up), down.index_select(0, tile_experts[group]).mT)
+        gate, up = project(inputs, gate_up, tile_experts[group]).chunk(2, -1)
+        tiles[group] = project(F.silu(gate).mul_(up), down, tile_experts[group])
 
     routed = results.index_select(0, rows).view(*experts.shape, hidden)
     return (routed * weights.unsqueeze(-1)).sum(1).to(x.dtype)

@@ -1,0 +1,1 @@
+"""Checkpoint formats: what each holds, and how it is checked and loaded."""

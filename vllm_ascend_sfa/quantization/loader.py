@@ -1,0 +1,76 @@
+"""vLLM's loader, made strict. Its own check misses most absent weights, float ones included."""
+
+from collections.abc import Iterator
+from copy import copy
+from functools import cache, partial
+from typing import Any
+
+from torch import Tensor, nn
+from vllm.config import LoadConfig, ModelConfig
+from vllm.model_executor.model_loader import DefaultModelLoader, register_model_loader
+from vllm.model_executor.model_loader.ep_weight_filter import should_skip_weight
+
+from vllm_ascend_sfa.log import logger
+from vllm_ascend_sfa.ops.matmul import linear
+from vllm_ascend_sfa.quantization.checkpoint import Checkpoint, Fp8Blocks
+from vllm_ascend_sfa.quantization.config import LOAD_FORMAT
+from vllm_ascend_sfa.quantization.manifest import ROTATION, Manifest
+from vllm_ascend_sfa.quantization.reading import Stream, checked, place_quantised
+
+
+class CheckedLoader(DefaultModelLoader):
+    def __init__(self, load_config: LoadConfig) -> None:
+        from_files = copy(load_config)
+        from_files.load_format = "hf"
+        super().__init__(from_files)
+
+    def get_all_weights(self, model_config: ModelConfig, model: nn.Module) -> Stream:
+        is_unread = partial(should_skip_weight, local_expert_ids=self.local_expert_ids)
+        return float_weights(model, super().get_all_weights(model_config, model), is_unread)
+
+
+@cache
+def register_loader() -> None:
+    register_model_loader(LOAD_FORMAT)(CheckedLoader)
+
+
+def float_weights(
+    model: Any, stream: Stream, is_unread: Any = lambda name: False
+) -> Iterator[tuple[str, Tensor]]:
+    """Check a checkpoint's tensors and store the quantised ones. The rest are vLLM's to load."""
+    checkpoint = model.quant_config.checkpoint if model.quant_config else Checkpoint()
+    is_draft = hasattr(model.model, "mtp_start_layer_idx")
+    manifest = Manifest(model.config, checkpoint, is_draft)
+    if isinstance(checkpoint, Fp8Blocks) and not is_draft:
+        logger.warning(
+            "The FP8 weights are requantised to int8 as they load, and run as W8A8_DYNAMIC. "
+            "Results differ slightly from those of FP8 hardware."
+        )
+    if is_draft and keeps_draft_head(checkpoint, model.config):
+        model.has_own_lm_head = True
+
+    placements = {}
+    for layer in model.modules():
+        if own := getattr(getattr(layer, "quant_method", None), "placements", None):
+            placements |= own(layer)
+    stream = checked(stream, manifest, model.config, is_draft, is_unread)
+    for name, tensor in place_quantised(stream, manifest, placements):
+        if name == ROTATION:
+            _rotate_draft_input(model, tensor)
+        else:
+            yield name, tensor
+
+
+def keeps_draft_head(checkpoint: Checkpoint, config: Any) -> bool:
+    """QuaRot folds the draft's final norm into its head, which then is not the target's."""
+    head = f"model.layers.{config.num_hidden_layers}.shared_head.head"
+    return checkpoint.declared(head) is not None
+
+
+def _rotate_draft_input(model: Any, rotation: Tensor) -> None:
+    """QuaRot folds the target's final norm into its head. This gives it back to the draft."""
+    (layer,) = model.model.layers.values()
+    norm = layer.hnorm
+    if not hasattr(norm, "rotation"):
+        norm.register_forward_pre_hook(lambda norm, inputs: linear(inputs[0], norm.rotation))
+    norm.register_buffer("rotation", rotation.to(norm.weight, copy=True), persistent=False)
