@@ -65,19 +65,24 @@ class Written:
     directory: Path
     dequantised: Path
     rounding: dict
+    requantised: bool
 
     def reference(self, precision):
-        """transformers on the dequantised weights, with activations rounded to int8."""
+        """transformers on the dequantised weights, rounding to int8 where an engine must."""
         reference = Reference(self.dequantised, precision)
-        self.round_activations(reference.model)
+        self.add_rounding(reference.model)
         return reference
 
-    def round_activations(self, model):
+    def add_rounding(self, model):
         for name, module in model.named_modules():
             if name in self.rounding:
                 module.register_forward_pre_hook(lambda _, x, f=self.rounding[name]: f(x[0]))
             elif f"{name}.0.up_proj" in self.rounding:
                 module.forward = _with_rounded_inputs(module.forward)
+            else:
+                continue
+            for weight in module.parameters() if self.requantised else ():
+                weight.data = round_per_token(weight.data)
 
     def compare(self, recordings, precision):
         """The engine may differ from exact transformers by what that rounding explains."""
@@ -192,14 +197,15 @@ def write_checkpoint(source, directory, recipe, quarot=False, indexer_c8=(), **o
         stored |= tensors
         description |= dict.fromkeys(tensors, scheme)
 
-    written = Written(directory / "quantised", directory / "dequantised", rounding)
+    is_fp8 = FP8 in recipe.values()
+    written = Written(directory / "quantised", directory / "dequantised", rounding, is_fp8)
     for each in (written.directory, written.dequantised):
         shutil.copytree(source, each, ignore=shutil.ignore_patterns("*.safetensors"))
     draft = {n: weights.pop(n) for n in list(weights) if n.startswith(f"model.layers.{layers}.")}
     save_file(weights, written.dequantised / "model.safetensors", {"format": "pt"})
     if draft:
         save_file(draft, written.dequantised / MTP_FILE)
-    if FP8 in recipe.values():
+    if is_fp8:
         _write_json(written.directory / "config.json", config | {"quantization_config": FP8_CONFIG})
         _write_shards(written.directory, "model", stored)
     else:

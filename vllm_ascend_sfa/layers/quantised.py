@@ -62,8 +62,9 @@ class QuantisedLinearMethod(LinearMethodBase):
     def placements(self, layer: Any) -> dict[str, Placement]:
         # The layer's own rank, not the process's: under sequence parallelism every rank holds
         # the whole shared expert, and so needs its whole bias.
-        ranks = (0, 1) if isinstance(layer, ReplicatedLinear) else (layer.tp_rank, layer.tp_size)
-        share = Share(*ranks, of_inputs=isinstance(layer, RowParallelLinear))
+        share = Share(layer.tp_rank, layer.tp_size, isinstance(layer, RowParallelLinear))
+        if isinstance(layer, ReplicatedLinear):
+            share = Share(0, 1, of_inputs=False)
         parent, _, name = layer.prefix.rpartition(".")
         return {
             f"{parent}.{matrix}": partial(layer.quantised.place, part, share)
@@ -105,12 +106,11 @@ class QuantisedExpertsMethod(RoutedExpertsMethod):
             "up_proj": (layer.gate_up, 1, rows),
             "down_proj": (layer.down, 0, columns),
         }
-        local = range(layer.global_num_experts)
+        expert_map = layer.expert_map
+        indices = range(layer.global_num_experts) if expert_map is None else expert_map.tolist()
         return {
             f"{layer.layer_name}.{expert}.{matrix}": partial(stack.place, index, part, share)
-            for expert, index in enumerate(
-                local if layer.expert_map is None else layer.expert_map.tolist()
-            )
+            for expert, index in enumerate(indices)
             if index >= 0
             for matrix, (stack, part, share) in matrices.items()
         }

@@ -1,6 +1,6 @@
 """vLLM's loader, made strict. Its own check misses most absent weights, float ones included."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from copy import copy
 from functools import cache, partial
 from typing import Any
@@ -16,6 +16,7 @@ from vllm_ascend_sfa.quantization.checkpoint import Checkpoint, Fp8Blocks
 from vllm_ascend_sfa.quantization.config import LOAD_FORMAT
 from vllm_ascend_sfa.quantization.manifest import ROTATION, Manifest
 from vllm_ascend_sfa.quantization.reading import Stream, checked, place_quantised
+from vllm_ascend_sfa.quantization.weights import Placement
 
 
 class CheckedLoader(DefaultModelLoader):
@@ -35,7 +36,7 @@ def register_loader() -> None:
 
 
 def float_weights(
-    model: Any, stream: Stream, is_unread: Any = lambda name: False
+    model: Any, stream: Stream, is_unread: Callable[[str], bool] = lambda name: False
 ) -> Iterator[tuple[str, Tensor]]:
     """Check a checkpoint's tensors and store the quantised ones. The rest are vLLM's to load."""
     checkpoint = model.quant_config.checkpoint if model.quant_config else Checkpoint()
@@ -49,16 +50,21 @@ def float_weights(
     if is_draft and keeps_draft_head(checkpoint, model.config):
         model.has_own_lm_head = True
 
-    placements = {}
-    for layer in model.modules():
-        if own := getattr(getattr(layer, "quant_method", None), "placements", None):
-            placements |= own(layer)
     stream = checked(stream, manifest, model.config, is_draft, is_unread)
-    for name, tensor in place_quantised(stream, manifest, placements):
+    for name, tensor in place_quantised(stream, manifest, placements_of(model)):
         if name == ROTATION:
             _rotate_draft_input(model, tensor)
         else:
             yield name, tensor
+
+
+def placements_of(model: nn.Module) -> dict[str, Placement]:
+    """How to store each quantised matrix of which this rank holds a part, by its name on disk."""
+    placements: dict[str, Placement] = {}
+    for layer in model.modules():
+        if own := getattr(getattr(layer, "quant_method", None), "placements", None):
+            placements |= own(layer)
+    return placements
 
 
 def keeps_draft_head(checkpoint: Checkpoint, config: Any) -> bool:

@@ -31,7 +31,7 @@ def checked(
     manifest: Manifest,
     config: Any,
     draft: bool,
-    is_unread: Callable[[str], bool] = lambda name: False,
+    is_unread: Callable[[str], bool],
 ) -> Iterator[tuple[str, Tensor]]:
     """The manifest's tensors, or an error for one that is misshapen, unknown or missing."""
     missing = {name for name, stored in manifest.tensors.items() if stored.required}
