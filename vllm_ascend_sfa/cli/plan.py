@@ -39,14 +39,15 @@ def main(arguments: list[str]) -> int:
         "--suggest", action="store_true", help="rank the layouts for --cards and --max-model-len"
     )
     parser.add_argument(
-        "--cards", type=int, metavar="N", help="ranks to use; default: those of one host of --card"
+        "--cards", metavar="N", help="ranks to use; default: those of one host of --card"
     )
     parser.add_argument("--json", action="store_true", help="write one JSON object")
     options, serve_arguments = parser.parse_known_args(arguments)
 
     # A plan is the same on any machine, and leaves alone any accelerator that is there.
     os.environ |= {DEVICE_VARIABLE: "cpu", "HF_HUB_OFFLINE": "1"}
-    defaults = {"VLLM_PLUGINS": PLUGIN_NAME, "VLLM_LOGGING_LEVEL": "WARNING"}
+    level = "ERROR" if options.suggest else "WARNING"  # every layout would repeat the warnings
+    defaults = {"VLLM_PLUGINS": PLUGIN_NAME, "VLLM_LOGGING_LEVEL": level}
     for name, value in (LOCAL_ENVIRONMENT | defaults).items():
         os.environ.setdefault(name, value)
     with redirect_stdout(sys.stderr):  # vLLM logs to standard output
@@ -80,6 +81,7 @@ def _plan(options: argparse.Namespace, serve_arguments: list[str]) -> _Outcome:
         best = make_plan(serve_arguments, card)
         text, data = output.as_text(best), output.as_json(best)
     else:
+        print(f"Building the model for each layout of {cards} cards...", file=sys.stderr)
         plans = rank_layouts(serve_arguments, card, cards)
         best, text = plans[0], output.ranking_as_text(plans)
         data = output.as_json(best) | {"layouts": [output.ranked_as_json(each) for each in plans]}
@@ -91,9 +93,9 @@ def _card_count(options: argparse.Namespace, card: Card | None) -> int | None:
         if options.cards is not None:
             raise ConfigurationError("--cards", "only --suggest reads it", "Add --suggest")
         return None
-    cards = card.per_host if card and options.cards is None else options.cards
-    if cards is None or not 1 <= cards <= _MOST_CARDS:
+    cards = options.cards or str(card and card.per_host)
+    if not cards.isdecimal() or not 1 <= int(cards) <= _MOST_CARDS:
         raise ConfigurationError(
             "--cards", "--suggest needs a number of cards", f"Give one from 1 to {_MOST_CARDS}"
         )
-    return cards
+    return int(cards)

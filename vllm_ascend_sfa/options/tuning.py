@@ -3,7 +3,6 @@
 import os
 from collections.abc import Iterable
 from dataclasses import fields
-from pathlib import Path
 from typing import Any
 
 from vllm import envs
@@ -69,8 +68,8 @@ def ignore_tuning(config: VllmConfig) -> None:
     if given.get("rot_path") and not _carries_rotation(config):
         raise refusal(
             "rot_path",
-            "the rotation is read from the checkpoint only, and this one has no rot.weight",
-            "Copy rot.safetensors into the model's folder, or leave the key out",
+            "only a checkpoint's own rot.weight is read, and this one does not set is_rot_used",
+            "Use a checkpoint that was exported with rot.weight, or leave the key out",
         )
     for key, consequence in _CONSEQUENCES.items():
         if given.get(key):
@@ -118,4 +117,5 @@ def _reset(section_name: str, section: Any, names: Iterable[str]) -> list[str]:
 
 
 def _carries_rotation(config: VllmConfig) -> bool:
-    return Path(config.model_config.model, "rot.safetensors").is_file()
+    checkpoint = getattr(config.quant_config, "checkpoint", None)
+    return checkpoint is not None and checkpoint.has_rotation

@@ -45,6 +45,8 @@ def engine_config(arguments: Sequence[str]) -> VllmConfig:
     # A reasoning parser looks up its markers in the tokenizer, which a plan does without.
     parsed.skip_tokenizer_init, parsed.tokenizer = True, None
     parsed.reasoning_parser, parsed.reasoning_config = "", None
+    # Both architectures are built in, so a folder's own code need not be there, and is not run.
+    parsed.trust_remote_code = False
     engine_args = AsyncEngineArgs.from_cli_args(parsed)
     return engine_args.create_engine_config(UsageContext.OPENAI_API_SERVER, parsed.headless)
 

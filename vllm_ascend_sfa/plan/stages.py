@@ -13,6 +13,8 @@ from vllm.v1.worker.gpu.spec_decode.eagle.utils import load_eagle_model
 
 from vllm_ascend_sfa.layers import register_layers
 from vllm_ascend_sfa.paged.layer import CacheLayer
+from vllm_ascend_sfa.quantization.checkpoint import Checkpoint
+from vllm_ascend_sfa.quantization.loader import keeps_draft_head
 from vllm_ascend_sfa.worker.memory import weight_bytes
 from vllm_ascend_sfa.worker.shims import planning_shims
 
@@ -75,7 +77,19 @@ def _build_stage(config: VllmConfig, stage: int) -> Stage:
     ):
         models = [initialize_model(config)]
         if config.speculative_config is not None and stage == parallel.pipeline_parallel_size - 1:
-            with single_pp_stage():
-                models.append(load_eagle_model(models[0], config))
+            models += _build_draft(config, models[0])
         caches = [layer for layer in layers.values() if isinstance(layer, CacheLayer)]
         return Stage(weight_bytes(models), caches, get_kv_cache_layer_configs(config))
+
+
+def _build_draft(config: VllmConfig, target: Any) -> list[torch.nn.Module]:
+    """The draft, and modules as large as the tensors that the loader would add to it."""
+    with single_pp_stage():
+        modules = [load_eagle_model(target, config)]
+    checkpoint = config.quant_config.checkpoint if config.quant_config else Checkpoint()
+    model = config.model_config.hf_text_config
+    if keeps_draft_head(checkpoint, model):
+        modules.append(torch.nn.Embedding(*target.lm_head.weight.shape))
+    if checkpoint.has_rotation:
+        modules.append(torch.nn.Linear(model.hidden_size, model.hidden_size, bias=False))
+    return modules
