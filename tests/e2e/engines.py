@@ -1,5 +1,6 @@
 """Real engines for the tests, on whichever device is there."""
 
+import gc
 from contextlib import contextmanager
 
 import pytest
@@ -13,6 +14,7 @@ from vllm import LLM
 from vllm.platforms import current_platform
 
 import vllm_ascend_sfa.worker.worker  # noqa: F401
+from tests.e2e.data_parallel import DataParallelLLM
 from vllm_ascend_sfa.accuracy.compare import compare
 from vllm_ascend_sfa.accuracy.precision import Precision
 from vllm_ascend_sfa.accuracy.recording import make_prompts, prompt_lengths, run_engine
@@ -21,6 +23,7 @@ current_platform.register_triton_kernel_overrides()
 
 ON_CPU = current_platform.device_type == "cpu"
 TOP_K = 96
+DRAFT_STEPS = 3
 INT8_MAIN = {"kv_cache_dtype": "int8"}
 INT8_INDEXER = {"attention_config": {"indexer_kv_dtype": "int8"}}
 INT8_CACHES = INT8_MAIN | INT8_INDEXER
@@ -36,14 +39,21 @@ _DEFAULTS = {
 }
 
 
-def layout(tp=1, pcp=1, dcp=1, ep=False, interleave=1):
+def layout(tp=1, pcp=1, dcp=1, ep=False, interleave=1, pp=1, dp=1):
     return {
+        "data_parallel_size": dp,
+        "pipeline_parallel_size": pp,
         "tensor_parallel_size": tp,
         "prefill_context_parallel_size": pcp,
         "decode_context_parallel_size": dcp,
         "enable_expert_parallel": ep,
         "cp_kv_cache_interleave_size": interleave,
     }
+
+
+def mtp(**options):
+    draft = {"method": "mtp", "num_speculative_tokens": DRAFT_STEPS} | options
+    return {"speculative_config": draft, "disable_log_stats": False}
 
 
 def engine_args(**overrides):
@@ -63,12 +73,14 @@ def engine_args(**overrides):
 @contextmanager
 def engine(model, **overrides):
     """A running `LLM` whose caches hold NaN wherever nothing has been written."""
-    llm = LLM(model=str(model), **engine_args(**overrides))
+    args = engine_args(**overrides)
+    gc.collect()  # a forked worker would hang on closing the sockets of an earlier engine
+    llm = (DataParallelLLM if args.get("data_parallel_size", 1) > 1 else LLM)(str(model), **args)
     try:
         llm.collective_rpc("poison_caches")
         yield llm
     finally:
-        llm.llm_engine.engine_core.shutdown()
+        (llm if isinstance(llm, DataParallelLLM) else llm.llm_engine.engine_core).shutdown()
 
 
 def config_of(llm):

@@ -1,8 +1,10 @@
 """Methods added to every worker, for `collective_rpc`. They return plain data."""
 
 import dataclasses
+import zlib
 
 import torch
+from vllm.distributed.parallel_state import get_dp_group
 
 from vllm_ascend_sfa.attention.layer import AttentionLayer
 from vllm_ascend_sfa.indexer.layer import IndexerLayer
@@ -44,6 +46,60 @@ class WorkerProbes:
         rows = _rows(self._layers(kind)[0])
         written = (rows != _POISON).any(1).nonzero().flatten().tolist()
         return [(slot, rows[slot].numpy().tobytes().hex()) for slot in written]
+
+    def cache_formats(self, kind):
+        """[layer number, format, window] for each cache of this kind."""
+        return [
+            [int(layer.layer_name.split(".")[2]), layer.spec.format.name, layer.window]
+            for layer in self._layers(kind)
+        ]
+
+    def cache_digest(self):
+        layers = self.model_runner.cache_layers(CacheLayer)
+        return [zlib.crc32(_rows(layer).numpy().tobytes()) for layer in layers]
+
+    def expert_collectives(self):
+        """How many collectives this rank has joined with the other DP ranks."""
+        return get_dp_group().device_group._get_sequence_number_for_group()
+
+    def record_drafts(self):
+        """Start keeping each proposal, with the tokens before it and any eager first logits."""
+        self._drafts = []
+        speculator, states = self.model_runner.speculator, self.model_runner.req_states
+        if speculator is None:
+            return
+        kind, first_logits = type(speculator), []
+
+        def compute_draft_logits(*args):
+            logits = kind.compute_draft_logits(speculator, *args)
+            if speculator.current_draft_step == 0:
+                first_logits.extend(logits.tolist())
+            return logits
+
+        def propose(input_batch, *args, **kwargs):
+            first_logits.clear()
+            drafts = kind.propose(speculator, input_batch, *args, **kwargs)
+            if kwargs.get("dummy_run") or not kwargs["num_speculative_tokens"]:
+                return drafts
+            num_sampled = args[4].tolist()
+            for row, state in enumerate(input_batch.idx_mapping_np.tolist()):
+                if num_sampled[row]:
+                    tokens = states.all_token_ids.gpu[state, : states.total_len.gpu[state]]
+                    logits = first_logits[row] if first_logits else None
+                    self._drafts.append((tokens.tolist(), drafts[row].tolist(), logits))
+            return drafts
+
+        speculator.compute_draft_logits, speculator.propose = compute_draft_logits, propose
+
+    def recorded_drafts(self):
+        if speculator := self.model_runner.speculator:
+            del speculator.compute_draft_logits, speculator.propose
+        return self._drafts
+
+    def draft_rows_marked_as_padding(self):
+        """The mask that vLLM hands the MoE in a later draft step under PCP."""
+        speculator = self.model_runner.speculator
+        return speculator.pcp_manager.get_draft_input_buffers(speculator.input_buffers, 1)[1].tolist()
 
     def record_picks(self):
         """Start keeping the top-k of every eager step."""

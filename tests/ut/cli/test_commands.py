@@ -17,7 +17,7 @@ main(sys.argv[1:])
 """
 
 
-@pytest.mark.parametrize("command", [[], ["check"], ["tiny-model"]])
+@pytest.mark.parametrize("command", [[], ["check"], ["plan"], ["tiny-model"]])
 def test_help_needs_neither_torch_nor_vllm(command):
     script = [sys.executable, "-c", HELP_WITHOUT_HEAVY_IMPORTS, *command, "--help"]
     usage = subprocess.check_output(script, text=True)

@@ -6,7 +6,12 @@ import pytest
 
 import vllm_ascend_sfa
 from vllm_ascend_sfa.device.cpu import CpuDevice
-from vllm_ascend_sfa.worker.shims import OPTION_REPLACEMENTS, install_shims, replacements
+from vllm_ascend_sfa.worker.shims import (
+    OPTION_REPLACEMENTS,
+    install_shims,
+    planning_replacements,
+    replacements,
+)
 
 PACKAGE = Path(vllm_ascend_sfa.__file__).parent
 LOOKUPS = ("resolve_name", "import_module", "importlib")
@@ -71,6 +76,12 @@ def foreign_assignments(source):
 def test_the_list_of_shims_is_pinned():
     assert set(replacements(CpuDevice())) == SHIMS
     assert set(OPTION_REPLACEMENTS) == {"vllm.engine.arg_utils.resolve_kv_cache_dtype_string"}
+    assert set(planning_replacements({"TP": None})) == {
+        "vllm.distributed.parallel_state._TP",
+        "vllm.platforms:current_platform.device_type",
+        "vllm.model_executor.layers.rotary_embedding._ROPE_DICT",
+        "vllm.v1.worker.gpu.spec_decode.eagle.utils.get_model",
+    }
 
 
 def test_installing_replaces_each_existing_name(monkeypatch):

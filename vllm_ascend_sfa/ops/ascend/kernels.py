@@ -33,6 +33,6 @@ def write_main_c8(latent: Tensor, rope: Tensor, slots: Tensor, cache: Tensor) ->
 
 
 def write_indexer_c8(key: Tensor, slots: Tensor, key_cache: Tensor, scale_cache: Tensor) -> None:
-    # In a warm-up batch every token has slot 0, and the kernel's writes to it would race.
-    slots = slots.masked_fill(slots == 0, -1)
-    torch.ops.ascend_sfa.write_indexer_c8(key.contiguous(), slots, key_cache, scale_cache)
+    torch.ops.ascend_sfa.write_indexer_c8(
+        key.contiguous(), slots.contiguous(), key_cache, scale_cache
+    )

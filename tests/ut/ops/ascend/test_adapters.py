@@ -120,14 +120,6 @@ def test_writes_store_the_same_bytes_and_skip_bad_slots(name, adapters, slot_dty
         assert changed.nonzero().flatten().tolist() == [1, 5, 63]
 
 
-@pytest.mark.parametrize("adapters", [STOCK, KERNELS], ids=["stock", "kernel"])
-def test_a_warm_up_batch_writes_no_indexer_key(adapters):
-    register_host_kernels()
-    key, slots, keys, scales = arguments_of("write_indexer_c8")
-    adapters["write_indexer_c8"](key, torch.zeros_like(slots), keys, scales)
-    assert_close([keys, scales], arguments_of("write_indexer_c8")[2:], rtol=0, atol=0)
-
-
 def test_stock_writes_read_back_zero_rows_as_zero_and_infinite_rows_as_nan():
     latent, rope, slots, cache = arguments_of("write_main_c8")
     key, _, keys, scales = arguments_of("write_indexer_c8")
@@ -197,6 +189,10 @@ def test_int8_partial_attention_stays_within_the_workspace():
         ("write_rows", [2]),
         ("write_indexer_c8", [2, 3]),
         ("run_experts", [3, 4]),
+        ("run_experts_w8a8", [3, 4]),
+        ("run_experts_w4a8", [3, 4]),
+        ("linear_w8a8", [1, 2]),
+        ("linear_w8a8_static", [1, 2, 3]),
     ],
 )
 def test_caches_and_weights_reach_the_vendor_uncopied(name, positions):

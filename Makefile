@@ -1,0 +1,58 @@
+# Every target installs what it needs into VENV, and runs on the working tree.
+# On an NPU, prepare an environment as docs/npu.md says and pass VENV=that/folder.
+PYTHON ?= python3
+VENV ?= .venv
+
+BIN := $(abspath $(VENV))/bin
+# Named after this folder, so that an environment shared by two clones is pointed at the right one.
+INSTALLED := $(VENV)/.installed-$(firstword $(shell pwd | cksum))
+
+export PATH := $(BIN):$(PATH)
+export VLLM_HOST_IP := 127.0.0.1
+export GLOO_SOCKET_IFNAME := lo
+export VLLM_NO_USAGE_STATS := 1
+
+.PHONY: demo test test-ut test-kernels test-e2e matrix lint bench install
+.NOTPARALLEL:
+
+demo: install
+	"$(BIN)/python" examples/demo.py
+
+test: test-ut test-kernels test-e2e
+
+test-ut: install
+	"$(BIN)/python" -m pytest tests/ut
+
+test-kernels: install
+	"$(BIN)/python" -m pytest tests/kernels
+
+test-e2e: install
+	"$(BIN)/python" -m pytest tests/e2e
+
+matrix: install
+	"$(BIN)/python" -m tests.matrix.run
+
+lint: install
+	"$(BIN)/ruff" check .
+	"$(BIN)/ruff" format --check .
+	"$(BIN)/mypy"
+	"$(BIN)/lint-imports"
+
+bench: install
+	"$(BIN)/python" benchmarks/kernel_counts.py
+	"$(BIN)/python" benchmarks/whole_requests.py
+
+install: $(INSTALLED)
+
+# uv installs vLLM's gigabytes several times faster than pip, but does not read pip's settings.
+# Bytecode matters: without it, every rank takes half a minute longer to start. A build of the
+# kernels needs the environment's torch, so it cannot be isolated.
+$(INSTALLED): pyproject.toml constraints.txt
+	test -x "$(BIN)/python" || $(PYTHON) -m venv "$(VENV)"
+	"$(BIN)/python" -m pip install --quiet uv
+	index="$${PIP_INDEX_URL:-$$("$(BIN)/python" -m pip config get global.index-url 2>/dev/null)}"; \
+	"$(BIN)/uv" pip install --python "$(BIN)/python" $${index:+--default-index "$$index"} \
+		$${ASCEND_HOME_PATH:+--no-build-isolation} --compile-bytecode \
+		--constraint constraints.txt --editable ".[dev]"
+	rm -f "$(VENV)"/.installed-*
+	touch "$@"

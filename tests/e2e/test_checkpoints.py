@@ -1,0 +1,111 @@
+"""Engines on quantised checkpoints, against transformers on the dequantised weights."""
+
+import pytest
+import torch
+
+from tests.checkpoints import (
+    DYNAMIC,
+    FLOAT,
+    STATIC,
+    mixed,
+    read_weights,
+    write_checkpoint,
+)
+from tests.e2e.draft_reference import DraftReference
+from tests.e2e.drafts import draft_replays
+from tests.e2e.engines import INT8_INDEXER, ON_CPU, engine, layout, mtp, standard_prompts
+from tests.e2e.quantised import (
+    PROBES,
+    assert_drafts_match_dequantised,
+    assert_matches_dequantised,
+    probe_input,
+    proposals_along,
+)
+from tests.kernels.host_library import build_host_library
+from vllm_ascend_sfa.accuracy.compare import FP32_TOLERANCE, compare
+from vllm_ascend_sfa.accuracy.recording import run_engine
+
+FP32_ONLY = pytest.mark.skipif(not ON_CPU, reason="exact only in fp32, which needs the CPU")
+QUANTISED_OPERATORS = {"linear_w8a8", "linear_w8a8_static", "run_experts_w8a8", "run_experts_w4a8"}
+
+
+def test_every_scheme_on_ascend_operators_with_declared_indexer_c8(checkpoint, tmp_path):
+    """GLM-5.1's W4A8C8 recipe, with two layers changed to bring in the other schemes."""
+    changes = {"model.layers.0.self_attn.*": STATIC, "model.layers.2.mlp.experts.*": DYNAMIC}
+    source, recipe = checkpoint("glm_moe_dsa", mtp=True), mixed(changes, "glm5-w4a8")
+    written = write_checkpoint(source, tmp_path, recipe, quarot=True, indexer_c8=[1, 3])
+    options = {"dtype": "bfloat16", **layout(tp=2), **INT8_INDEXER, **mtp()}
+    if ON_CPU:
+        build_host_library()
+        options["worker_cls"] = "tests.vendor.worker.StandInWorker"
+    with engine(written.directory, **options) as llm:
+        llm.collective_rpc("record_drafts")
+        recordings = assert_matches_dequantised(llm, written)
+        assert_drafts_match_dequantised(llm, written, proposals_along(llm, recordings))
+        formats, _ = llm.collective_rpc("cache_formats", args=("indexer",))
+        assert {layer: "int8" in name for layer, name, _ in formats} == {
+            0: False,
+            1: True,
+            3: True,
+            4: False,
+        }
+        for rank in llm.collective_rpc("operator_report") if ON_CPU else ():
+            assert rank["sources"].keys() >= QUANTISED_OPERATORS
+            assert set(rank["sources"].values()) == {"ascend"} and not rank["warnings"]
+            assert rank["vendor_calls"].keys() >= {"npu_quantize", "npu_quant_matmul"}
+
+
+def test_w4a8_in_fp16_under_pcp_and_ep(checkpoint, tmp_path):
+    written = write_checkpoint(checkpoint(), tmp_path, "v32-w4a8")
+    with engine(written.directory, dtype="float16", **layout(pcp=2, ep=True)) as llm:
+        assert_matches_dequantised(llm, written)
+
+
+def test_fp8_blocks_under_tp_and_ep_reading_only_local_experts(checkpoint, tmp_path):
+    written = write_checkpoint(checkpoint(), tmp_path, "fp8")
+    options = {"enable_ep_weight_filter": True, **layout(tp=2, ep=True)}
+    with engine(written.directory, **options) as llm:
+        assert_matches_dequantised(llm, written)
+
+
+@FP32_ONLY
+def test_scenario_20_the_target_skips_the_rotation_and_the_draft_applies_it(checkpoint, tmp_path):
+    """QuaRot alone changes no result, so the model before the rotation is an exact reference."""
+    source = checkpoint("glm_moe_dsa", mtp=True)
+    written = write_checkpoint(source, tmp_path, {"*": FLOAT}, quarot=True)
+    with engine(written.directory, **layout(pp=2), **mtp()) as llm:
+        llm.collective_rpc("record_drafts")
+        recordings = run_engine(llm, standard_prompts(llm))
+        proposals = proposals_along(llm, recordings)
+        assert min(draft_replays(llm)) > 0
+        assert_drafts_match_dequantised(llm, written, proposals)
+    report = compare(source, recordings)
+    assert report.passed, f"\n{report}"
+
+    unrotated = DraftReference(source)
+    eager = {tokens: logits for tokens, (_, logits) in proposals.items() if logits is not None}
+    assert eager
+    for tokens in sorted(eager, reverse=True):
+        expected = unrotated.logits(tokens)[-1]
+        torch.testing.assert_close(eager[tokens], expected, atol=FP32_TOLERANCE, rtol=0)
+
+
+@FP32_ONLY
+def test_scenario_21_each_whole_product_gets_quant_bias_once(checkpoint, tmp_path):
+    """Under DP, TP and EP, TP ranks divide o_proj's inputs, but the shared expert's tokens."""
+    recipe = mixed({"*shared_experts*": STATIC, "model.layers.0.mlp.*": STATIC}, "glm5-w8a8")
+    written = write_checkpoint(checkpoint(), tmp_path, recipe, scale_bits=True)
+    weights = read_weights(written.dequantised)
+    with engine(written.directory, **layout(dp=2, tp=2, ep=True), **PROBES) as llm:
+        assert_matches_dequantised(llm, written)
+        for name, sharers in [
+            ("model.layers.1.self_attn.o_proj", 2),
+            ("model.layers.0.mlp.down_proj", 2),
+            ("model.layers.1.mlp.shared_experts.down_proj", 1),
+        ]:
+            weight = weights[f"{name}.weight"]
+            expected = written.rounding[name](probe_input(weight.shape[1])) @ weight.T
+            sizes, parts = zip(*llm.collective_rpc("linear_output", args=(name,)), strict=True)
+            assert sizes == (sharers,) * 4
+            for whole in torch.tensor(parts).unflatten(0, (-1, sharers)).sum(1):
+                torch.testing.assert_close(whole, expected)

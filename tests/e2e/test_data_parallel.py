@@ -1,0 +1,45 @@
+"""DP ranks with unequal work, or none, share their experts."""
+
+import pytest
+
+from tests.e2e.drafts import assert_drafts_match_reference, draft_replays, run_with_drafts
+from tests.e2e.engines import assert_matches_transformers, engine, layout, mtp, replays
+from vllm_ascend_sfa.accuracy.recording import make_prompts
+
+LAYOUTS = {
+    "dp2-ep": layout(dp=2, ep=True),
+    "dp2-pcp2-ep": layout(dp=2, pcp=2, ep=True),
+}
+
+
+@pytest.fixture(scope="module", params=LAYOUTS)
+def llm(request, checkpoint):
+    with engine(checkpoint(mtp=True), **LAYOUTS[request.param], **mtp()) as running:
+        yield running
+
+
+def test_scenario_9_uneven_ranks_draft_and_answer_as_one_rank_does(llm):
+    llm.ranks = [0, 1, 1]
+    assert_drafts_match_reference(llm, run_with_drafts(llm))
+    assert replays(llm) > 0
+    assert min(draft_replays(llm)) > 0
+
+
+def test_scenario_15_each_token_gets_its_own_experts_output(llm):
+    llm.ranks = [0, 1]
+    assert_matches_transformers(llm, make_prompts([5, 11]), new_tokens=4)
+
+
+def test_scenarios_8_and_12_an_idle_rank_keeps_step_and_writes_nothing(llm):
+    llm.ranks = [1]
+    assert_matches_transformers(llm, make_prompts([140]), new_tokens=6)
+    before = llm.collective_rpc("cache_digest")
+
+    llm.ranks = [0]
+    assert_matches_transformers(llm, make_prompts([300], seed=1))
+    after = llm.collective_rpc("cache_digest")
+    idle = slice(len(after) // 2, None)
+    assert after[idle] == before[idle]
+    assert after[0] != before[0]
+    (count,) = set(llm.collective_rpc("expert_collectives"))
+    assert count > 0

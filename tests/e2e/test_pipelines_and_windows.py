@@ -1,0 +1,67 @@
+"""Layers are not all alike, and a pipeline stage knows them by their number in the whole model."""
+
+import copy
+
+import pytest
+
+from tests.e2e.drafts import assert_drafts_match_reference, run_with_drafts
+from tests.e2e.engines import (
+    INT8_INDEXER,
+    assert_matches_transformers,
+    config_of,
+    engine,
+    layout,
+    mtp,
+    replays,
+)
+from vllm_ascend_sfa.accuracy.recording import make_prompts
+
+
+def _caches(llm, kind):
+    return sorted(each for rank in llm.collective_rpc("cache_formats", args=(kind,)) for each in rank)
+
+
+@pytest.mark.parametrize("split", ["4,4", "3,2,3"], ids=["two", "through-a-stage-without-indexer"])
+def test_scenario_16_a_stage_starts_on_a_layer_that_reuses_topk(checkpoint, monkeypatch, split):
+    monkeypatch.setenv("VLLM_PP_LAYER_PARTITION", split)
+    model = checkpoint("glm_moe_dsa", num_layers=8, index_topk_freq=4, index_skip_topk_offset=3)
+    with engine(model, **layout(pp=split.count(",") + 1)) as llm:
+        assert_matches_transformers(llm, make_prompts([5, 90, 300]))
+        assert replays(llm) > 0
+
+
+@pytest.mark.parametrize("int8_layers", [[], [2, 3, 4]], ids=["float", "int8"])
+def test_scenario_18_windows_and_formats_follow_global_layers(checkpoint, monkeypatch, int8_layers):
+    monkeypatch.setenv("VLLM_PP_LAYER_PARTITION", "3,4")
+    extra = {"max_attention_window": [128, 256], "indexer_kv_dtype_layers": int8_layers}
+    as_given = copy.deepcopy(extra)
+    options = layout(pp=2) | INT8_INDEXER | {"additional_config": extra}
+    with engine(checkpoint(num_layers=7), **options) as llm:
+        assert_matches_transformers(llm, make_prompts([120, 400]))
+        model_format = str(config_of(llm).model_config.dtype).removeprefix("torch.")
+        assert _caches(llm, "indexer") == [
+            [layer, "int8" if layer in int8_layers else model_format, [128, 256][layer % 2]]
+            for layer in range(7)
+        ]
+    assert extra == as_given
+
+
+def test_blocks_that_leave_a_window_are_used_again(checkpoint):
+    """Layer 2 reuses the top-k of layer 1, which sees everything, and keeps what its window holds.
+
+    Each window has its own blocks. Kept whole, 990 tokens would need 2 x 62 of the 92.
+    """
+    windows = {"additional_config": {"max_attention_window": [140, 0, 140, None]}}
+    options = {"block_size": 16, "num_gpu_blocks_override": 92, "max_num_batched_tokens": 100}
+    with engine(checkpoint("glm_moe_dsa"), **windows, **options) as llm:
+        (prompt,) = make_prompts([990])
+        assert_matches_transformers(llm, [prompt])
+        assert_matches_transformers(llm, [prompt[:-5]], prompt_logprobs=False)  # a cached prefix
+        assert replays(llm) > 0
+
+
+def test_windows_under_dcp_reach_the_draft_layer(checkpoint):
+    windows = {"additional_config": {"max_attention_window": [150, -1, 40]}}
+    with engine(checkpoint(mtp=True), **layout(tp=2, dcp=2), **windows, **mtp()) as llm:
+        assert _caches(llm, "main")[-1][::2] == [3, 150]
+        assert_drafts_match_reference(llm, run_with_drafts(llm))
