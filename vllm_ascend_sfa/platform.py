@@ -116,13 +116,6 @@ class AscendSFAPlatform(Platform):
         return "vllm_ascend_sfa.device.communicator.AscendSFACommunicator"
 
     @classmethod
-    def set_additional_forward_context(cls, **step: Any) -> dict[str, Any]:
-        """Read the DP ranks' token counts once a step, not in every MoE layer."""
-        if (dp_metadata := step.get("dp_metadata")) is None:
-            return {}
-        return {"most_dp_tokens": int(dp_metadata.num_tokens_across_dp_cpu.max())}
-
-    @classmethod
     def get_kv_cache_config_builder_cls(cls, vllm_config: "VllmConfig") -> str:
         return "vllm_ascend_sfa.paged.planning.CachePlanner"
 

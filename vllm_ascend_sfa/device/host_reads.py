@@ -28,6 +28,12 @@ def refuse_host_read(kernel: Any, args: Any, kwargs: Any) -> None:
         raise HostReadError(kernel)
 
 
+def read_host_tensor(tensor: torch.Tensor) -> list[Any]:
+    """The values of a tensor that is in host memory beside an NPU too, which a capture may read."""
+    with torch._C.DisableTorchFunction():
+        return tensor.tolist()
+
+
 class RefuseConversions(TorchFunctionMode):
     """Catches the reads that launch no kernel when the tensor is already in host memory."""
 

@@ -1,6 +1,7 @@
 """Routing and routed experts. vLLM keeps the gate, the shared expert and the final sum over TP."""
 
-from typing import Any
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, NamedTuple, Self
 
 import torch
 import torch.nn.functional as F
@@ -11,10 +12,23 @@ from vllm.model_executor.layers.fused_moe.unquantized_fused_moe_method import (
     UnquantizedFusedMoEMethod,
 )
 
+from vllm_ascend_sfa.device.host_reads import read_host_tensor
 from vllm_ascend_sfa.layers.operators import operators_for
 from vllm_ascend_sfa.ops.contract import Routing
 
-MOST_DP_TOKENS = "most_dp_tokens"
+
+class DPTokenCounts(NamedTuple):
+    """Takes the place of vLLM's `DPMetadata`, which goes over the counts again in every layer."""
+
+    most: int
+
+    @classmethod
+    def make(cls, parallel_config: Any, num_tokens: int, counts: torch.Tensor) -> Self:
+        return cls(max(read_host_tensor(counts)))
+
+    def sp_local_sizes(self, *args: Any, **kwargs: Any) -> AbstractContextManager[None]:
+        """Only vLLM's own exchange of tokens needs them."""
+        return nullcontext()
 
 
 class RoutedExpertsMethod(UnquantizedFusedMoEMethod):
@@ -80,7 +94,7 @@ class RoutedExpertsMethod(UnquantizedFusedMoEMethod):
         """What the busiest DP rank holds at this point. Collectives need equal sizes."""
         if self.moe.dp_size == 1:
             return own_tokens
-        most = get_forward_context().additional_kwargs[MOST_DP_TOKENS]
+        most = get_forward_context().dp_metadata.most
         return -(-most // self.moe.sp_size) * (1 if self.moe.use_ep else self.moe.pcp_size)
 
 

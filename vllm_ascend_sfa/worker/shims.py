@@ -26,13 +26,17 @@ def _unquantised_gemm(
 
 
 def replacements(device: Device) -> Mapping[str, Any]:
-    from vllm_ascend_sfa.graph.manager import ModelGraphManager  # slow, and needs a worker
+    # These imports are slow, and need a worker.
+    from vllm_ascend_sfa.graph.manager import ModelGraphManager
+    from vllm_ascend_sfa.layers.moe import DPTokenCounts
 
     return {
         # The runner calls torch's stream, event and memory functions directly, with no hook.
         **device.torch_replacements(),
         # The runner builds its graph manager by name, and vLLM's captures only CUDA graphs.
         "vllm.v1.worker.gpu.model_runner.ModelCudaGraphManager": ModelGraphManager,
+        # vLLM's reads host tensors during capture, which the CPU's graph takes for the device's.
+        "vllm.forward_context.DPMetadata": DPTokenCounts,
         # vLLM takes pinned memory to be mapped into the device, which needs its CUDA extension.
         "vllm.v1.worker.gpu.buffer_utils.is_uva_available": lambda: False,
         # Plugins cannot choose the product behind linear layers, and CPUs are slow in 16 bits.

@@ -27,6 +27,7 @@ SHIMS = {
     "torch.accelerator.empty_cache",
     "torch.accelerator.get_memory_info",
     "vllm.v1.worker.gpu.model_runner.ModelCudaGraphManager",
+    "vllm.forward_context.DPMetadata",
     "vllm.v1.worker.gpu.buffer_utils.is_uva_available",
     "vllm.model_executor.layers.utils.default_unquantized_gemm",
     "vllm.model_executor.determinism.batch_invariant.init_batch_invariance",
