@@ -2,7 +2,9 @@
 
 import itertools
 import json
+from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 VOCAB_SIZE = 512
 BOS_TOKEN_ID = 0
@@ -27,8 +29,8 @@ _CHAT_TEMPLATE = (
 )
 
 
-def write_tokenizer(directory: Path) -> None:
-    """Save a tokenizer that gives text to every one of the model's `VOCAB_SIZE` ids."""
+def build_tokenizer(added_tokens: Sequence[str] = ()) -> Any:
+    """It gives text to every one of `VOCAB_SIZE` ids. `added_tokens` get the ids after those."""
     from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
     singles = [*SPECIAL_TOKENS, *sorted(pre_tokenizers.ByteLevel.alphabet())]
@@ -40,8 +42,12 @@ def write_tokenizer(directory: Path) -> None:
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = decoders.ByteLevel()
     tokenizer.add_special_tokens(list(SPECIAL_TOKENS))
-    tokenizer.save(str(directory / "tokenizer.json"))
+    tokenizer.add_tokens(list(added_tokens))
+    return tokenizer
 
+
+def write_tokenizer(directory: Path, added_tokens: Sequence[str] = ()) -> None:
+    build_tokenizer(added_tokens).save(str(directory / "tokenizer.json"))
     config = {
         "tokenizer_class": "PreTrainedTokenizerFast",
         "bos_token": _BOS,
