@@ -4,8 +4,9 @@ vLLM asks while it is still resolving its platform, so nothing here may touch `c
 """
 
 import os
+import re
 from collections.abc import Callable, Mapping
-from importlib.metadata import entry_points
+from importlib.metadata import entry_points, version
 from importlib.util import find_spec
 from typing import NamedTuple
 
@@ -13,6 +14,9 @@ from vllm_ascend_sfa.errors import ConfigurationError
 
 PLUGIN_NAME = "ascend_sfa"
 DEVICE_VARIABLE = "VLLM_ASCEND_SFA_DEVICE"
+VLLM_VERSION = "0.35.0"
+# Builds of the release, such as 0.35.0+empty, have the same Python code.
+_SUPPORTED_VLLM = re.compile(rf"{re.escape(VLLM_VERSION)}(\.post\d+)?(\+|$)")
 
 
 class DeviceChoice(NamedTuple):
@@ -21,6 +25,18 @@ class DeviceChoice(NamedTuple):
 
 
 def choose_device() -> DeviceChoice:
+    choice = _device_for_machine()
+    # Where the plugin stays off, vLLM's version is none of its business.
+    if choice.device is not None and not _SUPPORTED_VLLM.match(installed := version("vllm")):
+        raise ConfigurationError(
+            f"vLLM {installed}",
+            f"vllm-ascend-sfa overrides private parts of vLLM {VLLM_VERSION}, and runs on no other",
+            f"Install vllm=={VLLM_VERSION}, or leave {PLUGIN_NAME} out of VLLM_PLUGINS",
+        )
+    return choice
+
+
+def _device_for_machine() -> DeviceChoice:
     from vllm.platforms import builtin_platform_plugins
 
     requested = os.environ.get(DEVICE_VARIABLE, "").strip().lower()

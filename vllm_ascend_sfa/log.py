@@ -3,3 +3,22 @@
 import logging
 
 logger = logging.getLogger("vllm.ascend_sfa")
+
+# By logger, the start of a message that would mislead the reader of a normal start.
+_IRRELEVANT = {
+    # An import of vLLM's has found CUDA's compiler and no GPU. Nothing here is built with it.
+    "torch.utils.cpp_extension": "No CUDA runtime is found",
+    # This affects piecewise graphs, and only whole ones are captured.
+    "vllm.config.vllm": "Auto-enabling VLLM_USE_BREAKABLE_CUDAGRAPH",
+    # Only CPU ranks lack it, and they have no device to copy to.
+    "vllm.v1.worker.gpu.buffer_utils": "Pinned host memory is not available",
+}
+
+
+def drop_irrelevant_messages() -> None:
+    for name in _IRRELEVANT:
+        logging.getLogger(name).addFilter(_is_relevant)
+
+
+def _is_relevant(record: logging.LogRecord) -> bool:
+    return not str(record.msg).startswith(_IRRELEVANT[record.name])

@@ -9,8 +9,8 @@ from vllm_ascend_sfa.discovery import (
     choose_device,
     other_platform_plugins,
 )
-from vllm_ascend_sfa.errors import ConfigurationError
-from vllm_ascend_sfa.log import logger
+from vllm_ascend_sfa.errors import ConfigurationError, omit_tracebacks_of_refusals
+from vllm_ascend_sfa.log import drop_irrelevant_messages, logger
 
 _PLATFORM_MODULE = "vllm_ascend_sfa.platform"
 _PLATFORM = f"{_PLATFORM_MODULE}.AscendSFAPlatform"
@@ -22,7 +22,11 @@ def register_platform() -> str | None:
         device, reason = choose_device()
     except ConfigurationError:
         # vLLM would log this and carry on without a platform. Importing ours raises it again.
+        omit_tracebacks_of_refusals()
         return _PLATFORM
+    if device is None:
+        logger.info("vllm-ascend-sfa stays off: %s. %s overrides this.", reason, DEVICE_VARIABLE)
+        return None
     if "ascend" in other_platform_plugins():
         logger.warning(
             "vllm-ascend is installed too, and vLLM runs only one platform plugin. Set "
@@ -30,9 +34,8 @@ def register_platform() -> str | None:
             "vllm-ascend, set it to that package's plugin names, which start with ascend.",
             PLUGIN_NAME,
         )
-    if device is None:
-        logger.info("vllm-ascend-sfa stays off: %s. %s overrides this.", reason, DEVICE_VARIABLE)
-        return None
+    omit_tracebacks_of_refusals()
+    drop_irrelevant_messages()
     logger.info("vllm-ascend-sfa runs on the %s: %s.", device.upper(), reason)
     return _PLATFORM
 

@@ -4,6 +4,7 @@ import logging
 import os
 import subprocess
 import sys
+from importlib.metadata import requires
 
 import pytest
 from vllm import platforms
@@ -53,9 +54,9 @@ class Machine:
         info = self.install(module, "vllm.platform_plugins", name, f"{module}:register")
         (info.parent / f"{module}.py").write_text(f"def register():\n    return {answer}\n")
 
-    def use_cpu_build_of_vllm(self):
+    def use_vllm(self, version):
         info = self.install("vllm", "unused", "unused", "unused")
-        (info / "METADATA").write_text("Name: vllm\nVersion: 0.35.0+cpu\n")
+        (info / "METADATA").write_text(f"Name: vllm\nVersion: {version}\n")
 
     def platform(self):
         register_platform.cache_clear()
@@ -80,13 +81,13 @@ def test_an_unclaimed_machine_runs_on_the_cpu_and_says_so_once(machine, caplog):
 def test_an_npu_is_preferred(machine, caplog, cpu_build):
     machine.add_npu()
     if cpu_build:
-        machine.use_cpu_build_of_vllm()
+        machine.use_vllm("0.35.0+cpu")
     assert machine.platform() == OURS
     assert "runs on the NPU" in caplog.text
 
 
 def test_a_cpu_build_without_an_npu_keeps_its_own_platform(machine):
-    machine.use_cpu_build_of_vllm()
+    machine.use_vllm("0.35.0+cpu")
     assert machine.platform() == platforms.cpu_platform_plugin() != OURS
 
 
@@ -161,6 +162,55 @@ def test_a_wrong_value_stops_vllm_with_our_error():
     env = os.environ | {VARIABLE: "gpu"}
     run = subprocess.run(command, env=env, capture_output=True, text=True, timeout=300)
     assert run.returncode == 1
+    assert "Traceback" not in run.stderr
     assert run.stderr.splitlines()[-1].endswith(
         f"{VARIABLE}: 'gpu' is not a device. Set it to npu or cpu, or unset it."
     )
+
+
+@pytest.mark.parametrize("version", ["0.34.0", "0.35.1", "0.35.0rc1", "0.35.1.dev3+g12ab", "1.0"])
+def test_another_vllm_is_refused_only_where_the_plugin_would_run(machine, version):
+    machine.use_vllm(version)
+    with pytest.raises(ConfigurationError, match=r"^vLLM .*: .* Install vllm==0\.35\.0") as caught:
+        choose_device()
+    assert version in str(caught.value)
+    machine.add_gpus(1)
+    assert machine.platform() == CUDA
+
+
+@pytest.mark.parametrize("version", ["0.35.0+empty", "0.35.0.post1"])
+def test_other_builds_of_the_release_are_accepted(machine, version):
+    machine.use_vllm(version)
+    assert choose_device().device == "cpu"
+
+
+def test_the_declared_dependency_is_the_supported_release():
+    (vllm,) = (each for each in requires("vllm-ascend-sfa") if each.startswith("vllm"))
+    assert f">={discovery.VLLM_VERSION}" in vllm
+
+
+OTHER_HARDWARE = """
+from vllm.platforms.interface import Platform, PlatformEnum
+
+class Other(Platform):
+    _enum, device_name, device_type = PlatformEnum.OOT, "cpu", "cpu"
+"""
+LOAD_PLUGINS = """
+import sys
+from vllm.platforms import current_platform
+from vllm.plugins import load_general_plugins
+
+load_general_plugins()
+print(type(current_platform).__name__, sys.excepthook.__module__.startswith("vllm_ascend_sfa"))
+print(*sorted(name for name in sys.modules if name.startswith("vllm_ascend_sfa.")))
+"""
+
+
+def test_on_other_hardware_nothing_that_could_change_vllm_is_even_imported(machine, tmp_path):
+    machine.add_plugin("other", "'other.Other'")
+    (tmp_path / "other.py").write_text(OTHER_HARDWARE)
+    env = os.environ | {"PYTHONPATH": os.pathsep.join([sys.path[0], str(tmp_path)])}
+    hide_npu = "import sys; sys.modules['torch_npu'] = None"
+    output = subprocess.check_output([sys.executable, "-c", hide_npu + LOAD_PLUGINS], env=env)
+    *_, platform, modules = output.decode().replace("vllm_ascend_sfa.", "").splitlines()
+    assert (platform, modules) == ("Other False", "discovery errors log plugin")

@@ -52,6 +52,13 @@ _MISSING_FEATURES = {
     ),
 }
 
+_MISSING_LOADERS = {
+    **dict.fromkeys(
+        ("fastsafetensors", "instanttensor", "ipc_cache", "modelexpress"), "this CUDA loader"
+    ),
+    **dict.fromkeys(("pt", "npcache"), "weights in pickles, which can carry code"),
+}
+
 
 def refuse_unsupported(config: VllmConfig) -> None:
     if (method := config.model_config.quantization) not in (None, "ascend"):
@@ -78,8 +85,10 @@ def refuse_unsupported(config: VllmConfig) -> None:
     if parallel.use_batched_dp_moe:
         option = f"--all2all-backend {parallel.all2all_backend}"
         raise _missing(option, "batched expert exchange", "Leave it out")
-    if config.load_config.load_format == "fastsafetensors":
-        raise _missing("--load-format fastsafetensors", "this CUDA loader", "Leave it out")
+    draft = config.speculative_config
+    for loading in filter(None, (config.load_config, draft and draft.draft_load_config)):
+        if loader := _MISSING_LOADERS.get(loading.load_format):
+            raise _missing(f"--load-format {loading.load_format}", loader, "Leave it out")
     for variable in ("VLLM_DCP_Q_REPLICATE", "VLLM_MLA_DISABLE"):
         if getattr(envs, variable):
             raise _missing(variable, "this mode", "Unset it")

@@ -1,8 +1,6 @@
 """A `vllm serve` command line, read and checked by vLLM's own parser and configuration."""
 
 import argparse
-import codecs
-import json
 from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
@@ -53,24 +51,12 @@ def engine_config(arguments: Sequence[str]) -> VllmConfig:
 
 def _check_folder(folder: Path) -> None:
     """vLLM would take anything else for the name of a model to download."""
-    path = folder / "config.json"
-    if not path.is_file():
+    if not (folder / "config.json").is_file():
         raise ConfigurationError(
             f"MODEL {folder}",
             "it is not a folder with a config.json",
             "Copy config.json into one, with quant_model_description.json if the model has it",
         )
-    content = path.read_bytes()
-    remedy = "Save the published file as plain UTF-8"
-    if content.startswith((codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        cause = "it starts with a byte-order mark, which vLLM cannot read"
-        raise ConfigurationError(str(path), cause, remedy)
-    try:
-        settings = json.loads(content.decode())
-    except ValueError as error:
-        raise ConfigurationError(str(path), f"it is not JSON ({error})", remedy) from None
-    if not isinstance(settings, dict):
-        raise ConfigurationError(str(path), "it does not hold a JSON object", remedy)
 
 
 def _check_front_end(parsed: argparse.Namespace) -> None:

@@ -1,16 +1,16 @@
 """What a checkpoint says about itself, before any weight is read."""
 
-import json
 import re
 from dataclasses import dataclass, field
 from typing import Any, Self
 
 from vllm_ascend_sfa.errors import ConfigurationError
+from vllm_ascend_sfa.options.json_files import bad_file
 from vllm_ascend_sfa.quantization.schemes import FP8_BLOCK, Scheme
 
 DESCRIPTION_FILE = "quant_model_description.json"
 
-_INDEXER_DECLARATION = re.compile(r"model\.layers\.(\d+)\.self_attn\.indexer\.quant_type")
+_INDEXER_DECLARATION = re.compile(r"model\.layers\.(\d{1,6})\.self_attn\.indexer\.quant_type")
 # ModelSlim puts the quantised activations' letters in front, unless they are Q, K and V.
 _INDEXER_C8 = re.compile(r"(QK_)?(INT8|FP8)_DYNAMIC|W8A8_MXFP8")
 
@@ -59,14 +59,8 @@ class ModelSlim(Checkpoint):
     has_rotation: bool = False
 
     @classmethod
-    def from_description(cls, content: bytes) -> Self:
+    def from_description(cls, entries: dict[str, Any]) -> Self:
         """Keys that name no weight of the model and no setting below are ignored."""
-        try:
-            entries = json.loads(content)  # on bytes, this also takes a BOM and UTF-16
-        except ValueError as error:
-            raise _bad_file(f"it is not JSON ({error})") from None
-        if not isinstance(entries, dict):
-            raise _bad_file("it is not a JSON object")
         if (group_size := entries.get("group_size")) not in (None, 0, "0", -1):
             raise ConfigurationError(
                 f"group_size in {DESCRIPTION_FILE}",
@@ -82,7 +76,7 @@ class ModelSlim(Checkpoint):
 
     def scheme(self, matrix: str) -> str:
         if matrix not in self.schemes:
-            raise _bad_file(f"it has no entry for {matrix}.weight")
+            raise bad_file(DESCRIPTION_FILE, f"it has no entry for {matrix}.weight")
         return self.schemes[matrix]
 
     def declared(self, module: str) -> str | None:
@@ -106,7 +100,3 @@ def _c8_layers(entries: dict[str, Any]) -> frozenset[int] | None:
 
 def _spelling(value: Any) -> str:
     return str(value).strip().upper()
-
-
-def _bad_file(cause: str) -> ConfigurationError:
-    return ConfigurationError(DESCRIPTION_FILE, cause, "Use the file that came with these weights")

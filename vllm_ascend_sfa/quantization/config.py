@@ -1,5 +1,6 @@
 """`--quantization ascend`: finding a checkpoint's format, and giving each layer its scheme."""
 
+from pathlib import Path
 from pkgutil import resolve_name
 from typing import TYPE_CHECKING, Any, Self
 
@@ -10,9 +11,10 @@ from vllm.model_executor.layers.quantization import (
     QuantizationConfig,
     register_quantization_config,
 )
-from vllm.transformers_utils.repo_utils import get_hf_file_bytes
+from vllm.transformers_utils.repo_utils import get_hf_file_bytes, try_get_local_file
 
 from vllm_ascend_sfa.errors import ConfigurationError
+from vllm_ascend_sfa.options.json_files import read_object
 from vllm_ascend_sfa.quantization.checkpoint import (
     DESCRIPTION_FILE,
     Checkpoint,
@@ -85,9 +87,9 @@ def find_checkpoint(config: "VllmConfig") -> None:
     model = config.model_config
     if model.quantization not in (None, METHOD) or getattr(config.quant_config, "schemes", None):
         return
-    if (content := _description(model.model, model.revision)) is not None:
+    if (path := _description(model.model, model.revision)) is not None:
         model.quantization = METHOD
-        config.quant_config = AscendQuantConfig(ModelSlim.from_description(content))
+        config.quant_config = AscendQuantConfig(ModelSlim.from_description(read_object(path)))
     elif model.quantization and not isinstance(config.quant_config.checkpoint, Fp8Blocks):
         raise ConfigurationError(
             f"--quantization {METHOD}",
@@ -121,9 +123,12 @@ def _choose_loader(loading: "LoadConfig", is_quantised: bool) -> None:
         )
 
 
-def _description(model: str, revision: str | None) -> bytes | None:
+def _description(model: str, revision: str | None) -> Path | None:
     if envs.VLLM_USE_MODELSCOPE:
         from vllm.model_executor.model_loader.weight_utils import maybe_download_from_modelscope
 
         model = maybe_download_from_modelscope(model, revision, allow_patterns=["*.json"]) or model
-    return get_hf_file_bytes(DESCRIPTION_FILE, model, revision)
+    if not Path(model).is_dir():
+        get_hf_file_bytes(DESCRIPTION_FILE, model, revision)  # brings it into the hub's cache
+    path = try_get_local_file(model, DESCRIPTION_FILE, revision)
+    return path if isinstance(path, Path) else None

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from copy import copy
 from functools import cache, partial
+from pathlib import Path
 from typing import Any
 
 from torch import Tensor, nn
@@ -15,17 +16,23 @@ from vllm_ascend_sfa.ops.matmul import linear
 from vllm_ascend_sfa.quantization.checkpoint import Checkpoint, Fp8Blocks
 from vllm_ascend_sfa.quantization.config import LOAD_FORMAT
 from vllm_ascend_sfa.quantization.manifest import ROTATION, Manifest
-from vllm_ascend_sfa.quantization.reading import Stream, checked, place_quantised
+from vllm_ascend_sfa.quantization.reading import (
+    Stream,
+    check_weight_files,
+    checked,
+    place_quantised,
+)
 from vllm_ascend_sfa.quantization.weights import Placement
 
 
 class CheckedLoader(DefaultModelLoader):
     def __init__(self, load_config: LoadConfig) -> None:
         from_files = copy(load_config)
-        from_files.load_format = "hf"
+        from_files.load_format = "safetensors"  # "hf" would also unpickle .bin and .pt files
         super().__init__(from_files)
 
     def get_all_weights(self, model_config: ModelConfig, model: nn.Module) -> Stream:
+        check_weight_files(Path(model_config.model_weights or model_config.model))
         is_unread = partial(should_skip_weight, local_expert_ids=self.local_expert_ids)
         return float_weights(model, super().get_all_weights(model_config, model), is_unread)
 

@@ -1,6 +1,7 @@
-"""Every assignment into torch or vLLM. A test pins the list."""
+"""Every assignment into torch, transformers or vLLM. A test pins the list."""
 
-from collections.abc import Iterator, Mapping
+import sys
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pkgutil import resolve_name
 from typing import Any
@@ -10,12 +11,34 @@ import torch
 from vllm_ascend_sfa.device.base import Device
 from vllm_ascend_sfa.ops.matmul import linear
 from vllm_ascend_sfa.options.declared_cache import settle_cache_dtype
+from vllm_ascend_sfa.options.model import read_model_config
 
 # Made where flags are parsed. The others are made only in workers.
 OPTION_REPLACEMENTS = {
     # vLLM follows only ModelOpt's declaration here, and later rewrites "bfloat16" into "auto".
     # So this is the last point at which the two can be told apart.
     "vllm.engine.arg_utils.resolve_kv_cache_dtype_string": settle_cache_dtype,
+    # transformers fails on a BOM, and does not say what is wrong with a damaged config.json.
+    "transformers:PreTrainedConfig._dict_from_json_file": classmethod(
+        lambda cls, path: cls._decode_special_floats(read_model_config(path))
+    ),
+}
+
+
+def _rebind_in_vllm(pairs: Iterable[tuple[Any, Any]]) -> None:
+    """Point the copies that `from module import kernel` has made at their replacements."""
+    by_original = {id(original): replacement for original, replacement in pairs}
+    for module in [each for name, each in list(sys.modules.items()) if name.startswith("vllm.")]:
+        for name, value in list(vars(module).items()):
+            if id(value) in by_original:
+                setattr(module, name, by_original[id(value)])
+
+
+# Made before kernels are registered, which is before a worker exists.
+REGISTRY_REPLACEMENTS = {
+    # vLLM's probes every value of every module, which takes seconds and sets off their
+    # deprecation warnings. It also looks for owners of JIT warm-up, which is off here.
+    "vllm.triton_utils.dispatcher._rebind_impls": _rebind_in_vllm,
 }
 
 
@@ -52,6 +75,10 @@ def install_shims(device: Device) -> None:
 
 def install_option_shims() -> None:
     _assign(OPTION_REPLACEMENTS)
+
+
+def install_registry_shims() -> None:
+    _assign(REGISTRY_REPLACEMENTS)
 
 
 def planning_replacements(groups: Mapping[str, Any]) -> Mapping[str, Any]:

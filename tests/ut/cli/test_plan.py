@@ -189,8 +189,6 @@ def test_the_card_decides_on_fp8_dtype_and_variables(figures, tiny, monkeypatch)
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda text: codecs.BOM_UTF8 + text, "byte-order mark"),
-        (lambda text: text.decode().encode("utf-16"), "byte-order mark"),
         (lambda text: text[:-1], "not JSON"),
         (lambda text: b"[]", "JSON object"),
     ],
@@ -201,9 +199,9 @@ def test_a_config_that_vllm_cannot_read_is_refused_with_the_cause(figures, tiny,
     assert message in figures(tiny, status=2)["error"]
 
 
-def test_crlf_reads_as_a_clean_config(figures, tiny):
+def test_a_bom_and_crlf_read_as_a_clean_config(figures, tiny):
     clean, path = figures(tiny), tiny / "config.json"
-    path.write_bytes(path.read_bytes().replace(b"\n", b"\r\n"))
+    path.write_bytes(codecs.BOM_UTF8 + path.read_bytes().replace(b"\n", b"\r\n"))
     assert figures(tiny) == clean
 
 

@@ -78,7 +78,7 @@ def test_layers_that_vllm_builds_to_reuse_top_k(config_with, settings, marks):
 @pytest.mark.parametrize(
     ("settings", "option", "cause", "remedy"),
     [
-        ({"index_topk_freq": 0}, "index_topk_freq", "below 1", "Use 1"),
+        ({"index_topk_freq": 0}, "index_topk_freq", "from 1 to 512", "published"),
         ({"index_topk_pattern": "SFFFFF"}, "index_topk_pattern", "layer 0", "its own"),
         ({"index_topk_freq": 2, "index_skip_topk_offset": 0}, "offset", "layer 0", "its own"),
         (

@@ -8,7 +8,6 @@ import pytest
 from tests.checkpoints import DESCRIPTION, FP8_CONFIG
 from tests.ut.options.refusal import refused
 from vllm_ascend_sfa.options.formats import indexer_cache_format
-from vllm_ascend_sfa.quantization.checkpoint import ModelSlim
 
 ATTENTION, EXPERTS = "model.layers.1.self_attn", "model.layers.1.mlp.experts"
 INT8_INDEXER = {"attention_config": {"indexer_kv_dtype": "int8"}}
@@ -87,9 +86,10 @@ def test_an_untidy_description_reads_the_same(described, make_config, clean, tmp
 
 
 @pytest.mark.parametrize("content", [b"", b'{"a": ', b"[]", b"\xff\x00\xfe"])
-def test_an_unreadable_description_is_named(content):
+def test_an_unreadable_description_is_named(described, make_config, tmp_path, content):
+    (tmp_path / DESCRIPTION).write_bytes(content)
     with refused(DESCRIPTION, "it is not", "Use the file"):
-        ModelSlim.from_description(content)
+        make_config(tmp_path)
 
 
 @pytest.mark.parametrize(

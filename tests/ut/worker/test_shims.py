@@ -8,6 +8,7 @@ import vllm_ascend_sfa
 from vllm_ascend_sfa.device.cpu import CpuDevice
 from vllm_ascend_sfa.worker.shims import (
     OPTION_REPLACEMENTS,
+    REGISTRY_REPLACEMENTS,
     install_shims,
     planning_replacements,
     replacements,
@@ -62,7 +63,7 @@ def foreign_assignments(source):
         if isinstance(node, ast.Import | ast.ImportFrom):
             for alias in node.names:
                 origin = getattr(node, "module", None) or alias.name
-                if origin.split(".")[0] in ("torch", "torch_npu", "vllm"):
+                if origin.split(".")[0] in ("torch", "torch_npu", "transformers", "vllm"):
                     foreign.add(alias.asname or alias.name.split(".")[0])
         elif isinstance(node, ast.Assign) and root_of(node.value) in LOOKUPS:
             foreign.update(root_of(target) for target in node.targets)
@@ -76,7 +77,11 @@ def foreign_assignments(source):
 
 def test_the_list_of_shims_is_pinned():
     assert set(replacements(CpuDevice())) == SHIMS
-    assert set(OPTION_REPLACEMENTS) == {"vllm.engine.arg_utils.resolve_kv_cache_dtype_string"}
+    assert set(OPTION_REPLACEMENTS) == {
+        "vllm.engine.arg_utils.resolve_kv_cache_dtype_string",
+        "transformers:PreTrainedConfig._dict_from_json_file",
+    }
+    assert set(REGISTRY_REPLACEMENTS) == {"vllm.triton_utils.dispatcher._rebind_impls"}
     assert set(planning_replacements({"TP": None})) == {
         "vllm.distributed.parallel_state._TP",
         "vllm.platforms:current_platform.device_type",

@@ -35,6 +35,8 @@ from typing import Any
 
 from vllm.triton_utils.dispatcher import register_kernels
 
+from vllm_ascend_sfa.worker.shims import install_registry_shims
+
 from . import (
     bad_words,
     block_tables,
@@ -103,6 +105,7 @@ METHODS: dict[str, Callable[..., Any]] = {
 @functools.cache
 def register_runner_kernels() -> None:
     """Install the replacements, whether or not Triton is present. Later calls do nothing."""
+    install_registry_shims()
     overrides = FUNCTIONS | {name: _unwrapped(method) for name, method in METHODS.items()}
     register_kernels({f"{RUNNER_PACKAGE}.{name}": impl for name, impl in overrides.items()})
 

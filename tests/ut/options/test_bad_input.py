@@ -1,0 +1,240 @@
+"""Wrong options and files: each is refused in one line, or read as its clean form is."""
+
+import codecs
+import json
+import logging
+import sys
+from contextlib import contextmanager
+from copy import copy
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from tests.checkpoints import DESCRIPTION, FP8_CONFIG
+from tests.ut.options.refusal import refused
+from vllm_ascend_sfa.accuracy.tiny_model import TinyModel
+from vllm_ascend_sfa.errors import ConfigurationError, omit_tracebacks_of_refusals
+from vllm_ascend_sfa.log import logger
+from vllm_ascend_sfa.options import additional, configure
+from vllm_ascend_sfa.options.declared_cache import settle_cache_dtype
+from vllm_ascend_sfa.options.json_files import read_object
+from vllm_ascend_sfa.options.model import check_model
+from vllm_ascend_sfa.options.record import option_record
+from vllm_ascend_sfa.quantization.checkpoint import Checkpoint, Fp8Blocks, ModelSlim
+from vllm_ascend_sfa.quantization.manifest import Manifest
+from vllm_ascend_sfa.quantization.reading import check_weight_files
+
+CONFIG = TinyModel("glm_moe_dsa").config
+TEXT = json.dumps(CONFIG, indent=2)
+SEEDED = settings(derandomize=True, database=None, deadline=None, max_examples=100)
+
+WORDS = st.sampled_from(["", "rope", "true", "FS", "shared", "W8A8", "fp8", "a\nb", "x" * 5000])
+SCALARS = st.none() | st.booleans() | st.integers(-2, 20) | st.integers() | st.floats() | WORDS
+VALUES = SCALARS | st.lists(SCALARS | st.just([]), max_size=3) | st.dictionaries(WORDS, SCALARS)
+
+
+def objects(keys, values=VALUES):
+    return st.dictionaries(st.sampled_from(list(keys)), values, min_size=1, max_size=2)
+
+
+@contextmanager
+def accepted_or_refused_in_one_line():
+    try:
+        yield
+    except ConfigurationError as error:
+        (line,) = str(error).splitlines()
+        assert len(line) < 1300
+
+
+@pytest.fixture
+def from_file(make_config, tmp_path):
+    def make(content, **engine_args):
+        (tmp_path / "config.json").write_bytes(content)
+        return make_config(tmp_path, **engine_args)
+
+    return make
+
+
+@pytest.fixture(scope="module")
+def glm(make_config, checkpoint):
+    return make_config(checkpoint("glm_moe_dsa"))
+
+
+@pytest.mark.parametrize(
+    ("key", "value", "cause"),
+    [
+        ("enable_dsa_cp", "true", "not a boolean"),
+        ("enable_sparse_c8", 1, "not a boolean"),
+        ("max_attention_window", "4096", "window sizes"),
+        ("max_attention_window", [128.5], "window sizes"),
+        ("max_attention_window", [], "window sizes"),
+        ("indexer_kv_dtype_layers", 1, "this model's layers"),
+        ("indexer_kv_dtype_layers", [3], "this model's layers"),
+        ("indexer_kv_dtype_layers", [1], "no 8-bit type"),
+        ("portable_operators", "rope", "list of names"),
+        ("portable_operators", ["ropes"], "no operator"),
+    ],
+)
+def test_a_wrong_type_range_or_combination_is_named(make_config, key, value, cause):
+    with refused(key, cause, ""):
+        make_config(additional_config={key: value})
+
+
+KEYS = (*additional.KEYS, additional.BOTH_C8, additional.MAIN_C8, additional.INDEXER_C8)
+
+
+@SEEDED
+@given(objects([*KEYS, "rot_path", "layer_sharding", "scheduler_config", "a\nb"]) | VALUES)
+def test_any_additional_config(glm, extra):
+    config = copy(glm)
+    config.cache_config, config.attention_config = (
+        copy(glm.cache_config),
+        copy(glm.attention_config),
+    )
+    config.additional_config = extra
+    option_record(config.model_config).settled = False
+    with accepted_or_refused_in_one_line():
+        configure(config)
+
+
+QUANTIZATION_KEYS = ("quant_method", "weight_block_size", "modules_to_not_convert", "quantization")
+QUANTIZATION_KEYS += ("ignored_layers", "kv_cache_scheme", "kv_cache_quant_algo")
+QUANTIZATIONS = objects(QUANTIZATION_KEYS).map(lambda changes: FP8_CONFIG | changes)
+MODEL_KEYS = sorted({*CONFIG, "index_topk_pattern", "quantization_config"} - {"architectures"})
+
+
+@settings(SEEDED, max_examples=300)
+@given(objects(MODEL_KEYS) | objects(["quantization_config"], QUANTIZATIONS))
+def test_any_value_in_the_model_config(glm, changes):
+    model = copy(glm.model_config)
+    model.hf_config = model.hf_text_config = config = copy(model.hf_config)
+    vars(config).update(changes)
+    with accepted_or_refused_in_one_line():
+        check_model(model)
+        settle_cache_dtype("auto", model)
+        saved = getattr(config, "quantization_config", None) or {}
+        Manifest(config, Fp8Blocks.from_config(saved) if Fp8Blocks.matches(saved) else Checkpoint())
+
+
+DESCRIBED = [f"model.layers.1.self_attn.{name}" for name in ("o_proj.weight", "indexer.quant_type")]
+DESCRIBED += ["group_size", "is_rot_used", "lm_head.weight", ".weight"]
+DESCRIBED += [f"model.layers.{'9' * 5000}.self_attn.indexer.quant_type"]
+
+
+@SEEDED
+@given(objects(DESCRIBED))
+def test_any_value_in_the_description(glm, changes):
+    config = glm.model_config.hf_config
+    floats = dict.fromkeys(Manifest(config, Checkpoint()).tensors, "FLOAT")
+    with accepted_or_refused_in_one_line():
+        Manifest(config, ModelSlim.from_description(floats | changes))
+
+
+@SEEDED
+@given(st.integers(0, len(TEXT) - 1), st.binary(max_size=4), st.booleans())
+def test_any_cut_or_splice_of_a_file(tmp_path_factory, place, inserted, is_cut):
+    path, content = tmp_path_factory.getbasetemp() / "spliced.json", TEXT.encode()
+    path.write_bytes(content[:place] + (b"" if is_cut else inserted + content[place:]))
+    with accepted_or_refused_in_one_line():
+        assert isinstance(read_object(path), dict) and not is_cut
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        codecs.BOM_UTF8 + TEXT.replace("\n", "\r\n").encode(),
+        TEXT.encode("utf-16"),
+        json.dumps(dict(reversed(CONFIG.items())), indent="\t", separators=(" ,", " : ")).encode(),
+    ],
+    ids=["Notepad", "PowerShell", "other order and spacing"],
+)
+def test_config_json_as_people_save_it(from_file, content):
+    config = from_file(content).model_config.hf_config
+    assert {key: getattr(config, key) for key in CONFIG if key != "dtype"} == {
+        key: value for key, value in CONFIG.items() if key != "dtype"
+    }
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [(TEXT[:200], "not JSON ("), ("", "not JSON"), ("[" * 10**5, "not JSON"), ("[]", "object")],
+    ids=["cut short", "empty", "nested without end", "a list"],
+)
+def test_a_damaged_config_json_is_named(from_file, content, cause):
+    with refused("config.json", cause, "Use the file"):
+        from_file(content.encode())
+
+
+@pytest.mark.parametrize("name", ["config.json", DESCRIPTION])
+def test_a_file_past_the_size_limit_is_not_read(make_config, tmp_path, name):
+    (tmp_path / "config.json").write_text(TEXT)
+    with (tmp_path / name).open("ab") as file:
+        file.truncate(128 * 2**20 + 1)
+    with refused(name, "larger than 128 MiB", "Use the file"):
+        make_config(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("key", "value", "cause"),
+    [
+        ("num_hidden_layers", 10**12, "from 1 to 512"),
+        ("index_topk", "96", "whole number"),
+        ("index_topk_pattern", "FFXF", "'F' or 'S'"),
+        ("q_lora_rank", None, "whole number"),
+        ("n_group", 3, "equal groups"),
+        ("topk_group", 2, "at most n_group"),
+        ("num_experts_per_tok", 17, "16 experts"),
+    ],
+)
+def test_impossible_sizes_in_config_json_are_named(from_file, key, value, cause):
+    with refused(key, cause, "published"):
+        from_file(json.dumps(CONFIG | {key: value}).encode())
+
+
+def test_overrides_are_checked_too(make_config):
+    with refused("index_topk", "it is 0", "published"):
+        make_config(hf_overrides={"index_topk": 0})
+
+
+@pytest.mark.parametrize("load_format", ["pt", "npcache"])
+def test_loaders_of_pickles_are_refused(make_config, load_format):
+    with refused(f"--load-format {load_format}", "pickles", "Leave it out"):
+        make_config(load_format=load_format)
+
+
+@pytest.mark.parametrize("name", ["pytorch_model.bin", "model.pt"])
+def test_weights_in_a_pickle_are_refused(tmp_path, name):
+    torch.save({"lm_head.weight": torch.ones(1)}, tmp_path / name)
+    with refused(name, "never loads pickles", "Convert"):
+        check_weight_files(tmp_path)
+
+
+@pytest.mark.parametrize("kept", [0, 5, 1000, -1])
+def test_a_weight_file_that_is_cut_short_is_named(checkpoint, tmp_path, kept):
+    whole, path = (checkpoint() / "model.safetensors").read_bytes(), tmp_path / "a.safetensors"
+    (tmp_path / "._a.safetensors").write_bytes(b"what macOS leaves on a foreign disk")
+    path.write_bytes(whole)
+    check_weight_files(tmp_path)
+    path.write_bytes(whole[:kept])
+    with refused(str(path), "not a whole safetensors file", "Download it again"):
+        check_weight_files(tmp_path)
+
+
+def test_only_refusals_lose_their_traceback(make_config, monkeypatch, capsys, caplog):
+    monkeypatch.setattr(sys, "excepthook", sys.__excepthook__)
+    omit_tracebacks_of_refusals()
+
+    def printed(level, **flags):
+        with pytest.raises(ValueError) as caught:
+            make_config(**flags)
+        capsys.readouterr()
+        with caplog.at_level(level, logger.name):
+            sys.excepthook(caught.type, caught.value, caught.tb)
+        return capsys.readouterr().err.splitlines()
+
+    (line,) = printed(logging.INFO, block_size=24)
+    assert line.startswith("vllm-ascend-sfa: --block-size 24: ")
+    assert printed(logging.DEBUG, block_size=24)[0].startswith("Traceback")
+    assert printed(logging.INFO, dtype="float7")[0].startswith("Traceback")
