@@ -1,0 +1,95 @@
+"""Install as users do, then check and serve: `python -m tests.install.run`.
+
+It installs the last commit, from a wheel, from the sdist and from a `git+file://` URL, into a new
+environment outside the checkout. The three share one set of dependencies, which pip's index or
+uv's cache supplies.
+"""
+
+import os
+import subprocess
+import sys
+import tarfile
+import tempfile
+import time
+from pathlib import Path
+
+from tests.servers import ROOT, launch, tokens_of
+from vllm_ascend_sfa.accuracy.processes import LOCAL_ENVIRONMENT, exit_on_termination
+
+PACKAGE = "vllm-ascend-sfa"
+UV = Path(sys.executable).with_name("uv")
+LAYOUT = ["--tensor-parallel-size", "2", "--decode-context-parallel-size", "2"]
+
+
+def run(*command):
+    result = subprocess.run(list(map(str, command)), capture_output=True, text=True)
+    assert result.returncode == 0, f"{command}\n{result.stdout}{result.stderr}"
+    return result.stdout.strip()
+
+
+def use_pips_index():
+    """uv does not read pip's settings."""
+    command = [sys.executable, "-m", "pip", "config", "get", "global.index-url"]
+    configured = subprocess.run(command, capture_output=True, text=True).stdout.strip()
+    if index := os.environ.get("PIP_INDEX_URL") or configured:
+        os.environ.setdefault("UV_DEFAULT_INDEX", index)
+
+
+def build(clone):
+    """The sdist, and the wheel that is built from it."""
+    run(UV, "build", "--python", sys.executable, "--out-dir", "dist", clone)
+    (sdist,), (wheel,) = (Path("dist").resolve().glob(kind) for kind in ("*.tar.gz", "*.whl"))
+    with tarfile.open(sdist) as archive:
+        held = {name.partition("/")[2] for name in archive.getnames()}
+    needed = run("git", "-C", clone, "ls-files", "csrc_ascendc", "CMakeLists.txt").splitlines()
+    assert needed and held.issuperset(needed), f"the sdist lacks {set(needed) - held}"
+    return sdist, wheel
+
+
+def install(tools, source, constraints):
+    into = ["--python", tools / "python"]
+    run(UV, "pip", "uninstall", *into, PACKAGE)
+    run(UV, "pip", "install", *into, "--compile-bytecode", "--constraint", constraints, source)
+    origin = run(tools / "python", "-c", "import vllm_ascend_sfa as it; print(it.__file__)")
+    assert Path(origin).is_relative_to(tools.parent), origin
+
+
+def check(tools):
+    report = run(tools / PACKAGE, "check", *LAYOUT)
+    assert "PASSED" in report, report
+
+
+def serve(tools):
+    run(tools / PACKAGE, "tiny-model", "tiny")
+    command = [tools / "vllm", "serve", "tiny", "--max-model-len=1024", "--max-num-seqs=2"]
+    with launch(command, Path("server.log")) as server:
+        server.wait_until_ready()
+        assert len(tokens_of(server.complete("Count the rivers. " * 20, 8))) == 8
+        assert "bytes per token" in server.log and "Traceback" not in server.log, server.log
+
+
+def main(scratch):
+    os.chdir(scratch)
+    os.environ.pop("PYTHONPATH", None)
+    os.environ.update(LOCAL_ENVIRONMENT)
+    use_pips_index()
+    clone, tools = scratch / "clone", scratch / "environment" / "bin"
+    run("git", "clone", "--quiet", ROOT, clone)
+    sdist, wheel = build(clone)
+    run(UV, "venv", "--python", sys.executable, tools.parent)
+    sources = {"wheel": wheel, "sdist": sdist, "git": f"git+{clone.as_uri()}"}
+    for name in sys.argv[1:] or sources:
+        for step, arguments in (
+            (install, (sources[name], clone / "constraints.txt")),
+            (check, ()),
+            (serve, ()),
+        ):
+            start = time.monotonic()
+            step(tools, *arguments)
+            print(f"{name:<7}{step.__name__:<9}ok  {time.monotonic() - start:.0f} s", flush=True)
+    print("PASSED")
+
+
+if __name__ == "__main__":
+    with exit_on_termination(), tempfile.TemporaryDirectory(prefix="sfa-install-") as folder:
+        main(Path(folder).resolve())

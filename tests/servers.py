@@ -1,0 +1,146 @@
+"""`vllm serve` on loopback, in a session of its own, and a plain HTTP client for it."""
+
+import json
+import os
+import re
+import socket
+import sys
+import time
+from contextlib import closing, contextmanager, suppress
+from http.client import HTTPConnection
+from pathlib import Path
+
+import psutil
+
+from vllm_ascend_sfa.accuracy.processes import process_group
+
+ROOT = Path(__file__).parents[1]
+START_SECONDS = 300
+END_SECONDS = 60
+# An answer that takes longer counts as a hang.
+ANSWER_SECONDS = 180
+
+
+def wait_for(condition, seconds):
+    """Whether the condition came true in time."""
+    deadline = time.monotonic() + seconds
+    while not (holds := condition()) and time.monotonic() < deadline:
+        time.sleep(0.2)
+    return bool(holds)
+
+
+class Server:
+    def __init__(self, leader, port, log):
+        self.leader, self._port, self._log = leader, port, log
+
+    @property
+    def log(self):
+        return self._log.read_text(errors="replace")
+
+    def processes(self):
+        """Its living processes, those that have lost their parent included."""
+        members = []
+        for process in psutil.process_iter():
+            with suppress(OSError, psutil.Error):
+                if os.getsid(process.pid) == self.leader.pid and process.status() != "zombie":
+                    members.append(process)
+        return members
+
+    def wait_until_ready(self):
+        def is_healthy():
+            with suppress(OSError):
+                return self.request("/health")[0] == 200
+
+        wait_for(lambda: self.leader.poll() is not None or is_healthy(), START_SECONDS)
+        assert is_healthy(), self.log
+
+    def assert_ends(self):
+        """By itself, within a minute, and with no process left."""
+        ended = wait_for(lambda: not self.processes(), END_SECONDS)
+        assert ended, f"{self.processes()}\n{self.log}"
+
+    @contextmanager
+    def _response(self, path, body):
+        with closing(HTTPConnection("127.0.0.1", self._port, timeout=ANSWER_SECONDS)) as connection:
+            content = body if isinstance(body, bytes | None) else json.dumps(body)
+            method = "GET" if body is None else "POST"
+            connection.request(method, path, content, {"Content-Type": "application/json"})
+            with connection.getresponse() as response:
+                yield response
+
+    def request(self, path, body=None):
+        """(status, text). A body, as bytes or as data for JSON, makes it a POST."""
+        with self._response(path, body) as response:
+            return response.status, response.read().decode()
+
+    def post(self, path, body):
+        status, text = self.request(path, body)
+        assert status == 200, text
+        return json.loads(text)
+
+    def complete(self, prompt, count, **options):
+        """The reply, with `count` greedy tokens."""
+        return self.post("/v1/completions", greedy(prompt, count, **options))
+
+    def stream(self, prompt, count, **options):
+        """The same tokens as they come. Closing the generator drops the connection."""
+        body = greedy(prompt, count, stream=True, **options)
+        with self._response("/v1/completions", body) as response:
+            assert response.status == 200, response.read()
+            for line in response:
+                if line.startswith(b"data: {"):
+                    event = json.loads(line.removeprefix(b"data: "))
+                    if "error" in event:
+                        raise ConnectionError(event["error"])
+                    yield from event["choices"][0]["token_ids"]
+
+    def on_ranks(self, method, *arguments):
+        """vLLM passes the arguments as strings."""
+        return self.post("/collective_rpc", {"method": method, "args": arguments})["results"]
+
+    def metric(self, name):
+        values = re.findall(rf"^vllm:{name}{{.*}} (\S+)$", self.request("/metrics")[1], re.M)
+        assert values, f"vLLM reports no {name}"
+        return sum(map(float, values))
+
+
+def greedy(prompt, count, **options):
+    fixed = {"temperature": 0, "ignore_eos": True, "return_token_ids": True}
+    return {"prompt": prompt, "max_tokens": count} | fixed | options
+
+
+def tokens_of(reply):
+    return reply["choices"][0]["token_ids"]
+
+
+def as_flags(engine_args):
+    flags = []
+    for name, value in engine_args.items():
+        if value is True:
+            flags.append(f"--{name}")
+        elif value is not False:
+            flags += [f"--{name}", value if isinstance(value, str) else json.dumps(value)]
+    return flags
+
+
+@contextmanager
+def launch(command, log, environment=None):
+    """A server that is starting. `command` ends in the arguments of `vllm serve`."""
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    command = [*map(str, command), "--host=127.0.0.1", f"--port={port}"]
+    with process_group(command, log, environment) as leader:
+        yield Server(leader, port, log)
+
+
+def serve(model, log, engine_args):
+    """A server from this environment, which can import the tests' probes and be asked for them."""
+    from vllm_ascend_sfa.discovery import why_no_npu
+
+    environment = {"PYTHONPATH": str(ROOT), "VLLM_SERVER_DEV_MODE": "1"}
+    if why_no_npu():
+        # Forked ranks need not import vLLM again, which is most of a start.
+        environment |= {"VLLM_WORKER_MULTIPROC_METHOD": "fork", "CUDA_VISIBLE_DEVICES": "-1"}
+    command = [Path(sys.executable).with_name("vllm"), "serve", model, *as_flags(engine_args)]
+    return launch(command, log, environment)
