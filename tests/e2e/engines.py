@@ -1,6 +1,7 @@
 """Real engines for the tests, on whichever device is there."""
 
 import gc
+import os
 from contextlib import contextmanager
 
 import pytest
@@ -20,6 +21,9 @@ from vllm_ascend_sfa.accuracy.precision import Precision
 from vllm_ascend_sfa.accuracy.recording import make_prompts, prompt_lengths, run_engine
 
 current_platform.register_triton_kernel_overrides()
+# Each worker collects garbage several times as it starts, which takes seconds over all the imports.
+gc.freeze()
+os.environ["VLLM_ENABLE_CUDAGRAPH_GC"] = "1"  # or vLLM would thaw them
 
 ON_CPU = current_platform.device_type == "cpu"
 TOP_K = 96
@@ -35,6 +39,8 @@ _DEFAULTS = {
     "max_num_seqs": 4,
     "max_num_batched_tokens": 200,
     "num_gpu_blocks_override": 48,
+    # One exact fit and one graph that is mostly padded. Captures are most of an engine's start.
+    "compilation_config": {"decode_cudagraph_capture_request_sizes": [1, 4]},
     "worker_extension_cls": "tests.e2e.probes.WorkerProbes",
 }
 

@@ -12,12 +12,13 @@ from vllm_ascend_sfa.attention.dcp_decode import (
 )
 from vllm_ascend_sfa.attention.dcp_prefill import gather_cache, gather_workspace_bytes
 from vllm_ascend_sfa.attention.metadata import AscendSFAMetadata
-from vllm_ascend_sfa.cache.batch import PagedBatch, paged_slots, request_of_tokens
+from vllm_ascend_sfa.cache.batch import request_of_tokens
 from vllm_ascend_sfa.cache.formats import LATENT_WIDTH, ROPE_WIDTH
 from vllm_ascend_sfa.cache.layouts import ShardedLayout
 from vllm_ascend_sfa.ops.contract import Operators
 from vllm_ascend_sfa.options.formats import main_cache_format
 from vllm_ascend_sfa.paged.layer import CacheLayer, cache_spec, rows_for_slots
+from vllm_ascend_sfa.paged.per_forward import shared_result
 
 
 class AttentionLayer(CacheLayer):
@@ -46,9 +47,17 @@ class AttentionLayer(CacheLayer):
         )
 
     def forward(
-        self, latent: torch.Tensor, rope: torch.Tensor, new_rows: torch.Tensor, picks: torch.Tensor
+        self,
+        latent: torch.Tensor,
+        rope: torch.Tensor,
+        new_rows: torch.Tensor,
+        picks: torch.Tensor,
+        reused: bool = False,
     ) -> torch.Tensor:
-        """Store new_rows [T, 576], then attend with latent [T, N, 512] and rope [T, N, 64]."""
+        """Store new_rows [T, 576], then attend with latent [T, N, 512] and rope [T, N, 64].
+
+        `reused` says that the picks are the previous layer's.
+        """
         step: AscendSFAMetadata | None = self.step_metadata()
         if step is None:
             return torch.zeros_like(latent)
@@ -59,14 +68,13 @@ class AttentionLayer(CacheLayer):
         if self._layout.dcp_size == 1:
             return attend(latent, rope, self.kv_cache, picks, step.batch, self._scale)
         if not step.gathers:
-            return self._attend_in_shards(latent, rope, picks, step.batch)
+            return self._attend_in_shards(latent, rope, self._shard_slots(picks, step, reused))
 
         out = latent.new_zeros(latent.shape)
         if step.num_decode_tokens:
             tokens = slice(step.num_decode_tokens)
-            out[tokens] = self._attend_in_shards(
-                latent[tokens], rope[tokens], picks[tokens], step.batch
-            )
+            slots = self._shard_slots(picks[tokens], step, reused)
+            out[tokens] = self._attend_in_shards(latent[tokens], rope[tokens], slots)
         for tokens, blocks, batch in step.gathers:
             cache = gather_cache(self._layout, self.kv_cache, blocks, get_dcp_group().all_gather)
             out[tokens] = attend(
@@ -75,12 +83,24 @@ class AttentionLayer(CacheLayer):
             del cache  # the workspace holds one gather at a time
         return out
 
-    def _attend_in_shards(
-        self, latent: torch.Tensor, rope: torch.Tensor, picks: torch.Tensor, batch: PagedBatch
+    def _shard_slots(
+        self, picks: torch.Tensor, step: AscendSFAMetadata, reused: bool
     ) -> torch.Tensor:
-        requests = request_of_tokens(batch.query_ends, picks.shape[0]).unsqueeze(1)
-        local = self._layout.local_picks(picks, get_dcp_group().rank_in_group)
-        slots = paged_slots(batch.block_table, self._layout.block_size, requests, local)
+        """The picks as rows of this rank's shard. Layers with one `step` have one block table."""
+
+        def find_requests() -> torch.Tensor:
+            return request_of_tokens(step.batch.query_ends, picks.shape[0]).unsqueeze(1)
+
+        def map_picks() -> torch.Tensor:
+            requests = shared_result("requests", step, find_requests)
+            rank = get_dcp_group().rank_in_group
+            return self._layout.picked_slots(step.batch.block_table, requests, picks, rank)
+
+        return shared_result("shard slots", step, map_picks, renew=not reused)
+
+    def _attend_in_shards(
+        self, latent: torch.Tensor, rope: torch.Tensor, slots: torch.Tensor
+    ) -> torch.Tensor:
         out, lse = self._ops.partial_attention(
             *gather_heads(latent, rope), self.kv_cache, slots, self._scale
         )

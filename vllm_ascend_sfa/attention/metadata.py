@@ -8,7 +8,7 @@ from vllm.config import VllmConfig
 from vllm.v1.attention.backend import CommonAttentionMetadata
 
 from vllm_ascend_sfa.attention.dcp_prefill import CacheGather, plan_gathers
-from vllm_ascend_sfa.cache.batch import PagedBatch
+from vllm_ascend_sfa.cache.batch import PagedBatch, first_rows
 from vllm_ascend_sfa.cache.layouts import ShardedLayout
 from vllm_ascend_sfa.paged.backend import SparseMetadataBuilder
 from vllm_ascend_sfa.paged.layer import SparseCacheSpec
@@ -45,18 +45,17 @@ class AscendSFAMetadataBuilder(SparseMetadataBuilder):
         fast_build: bool = False,
     ) -> AscendSFAMetadata:
         common = common_attn_metadata
-        table = common.block_table_tensor[: common.num_reqs]
+        table = first_rows(common.block_table_tensor, common.num_reqs)
         batch = PagedBatch(common.query_start_loc[1:], common.seq_lens, table)
         num_tokens = common.positions.shape[0]
         slots = common.slot_mapping
         if not self.spreads_over_pcp(common):
             # Every PCP rank holds the same decodes, and vLLM gives their slots to the first.
-            slots = slots[:num_tokens]
+            slots = first_rows(slots, num_tokens)
 
-        starts = common.query_start_loc_cpu.numpy()
-        if self._layout.dcp_size == 1 or not (prefills := self._prefill_rows(common)).size:
+        if self._layout.dcp_size == 1 or (first := self._first_prefill(common)) is None:
             return AscendSFAMetadata(batch, slots, num_tokens, [])
-        first = int(prefills[0])
+        starts = common.query_start_loc_cpu.numpy()
         gathers = plan_gathers(
             self._layout,
             batch,
@@ -68,13 +67,17 @@ class AscendSFAMetadataBuilder(SparseMetadataBuilder):
         )
         return AscendSFAMetadata(batch, slots, int(starts[first]), gathers)
 
-    def _prefill_rows(self, common: CommonAttentionMetadata) -> np.ndarray:
-        """vLLM sorts these rows last, by the same test."""
+    def _first_prefill(self, common: CommonAttentionMetadata) -> int | None:
+        """vLLM sorts the prefills' rows last, by the same test."""
         if self._uses_pcp:
             # A rank's share of a prefill can be one token, which its peers do not hold.
-            return np.flatnonzero(common.is_prefilling.numpy()[: common.num_reqs])
-        # vLLM may replay a decode graph for a one-token chunk, so that must count as a decode.
-        return np.flatnonzero(np.diff(common.query_start_loc_cpu.numpy()) > self._decode_len)
+            prefills = common.is_prefilling.numpy()[: common.num_reqs]
+        else:
+            # vLLM may replay a decode graph for a one-token chunk, so that must count as a decode.
+            starts = common.query_start_loc_cpu.numpy()
+            prefills = starts[1:] - starts[:-1] > self._decode_len
+        first = int(prefills.argmax())
+        return first if prefills[first] else None
 
     def _blocks_per_rank(self, common: CommonAttentionMetadata) -> np.ndarray:
         """How many blocks each row's whole request has. All ranks of the DCP group agree."""

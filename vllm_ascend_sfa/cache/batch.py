@@ -24,6 +24,11 @@ class QueryRun(NamedTuple):
     query_len: int
 
 
+def first_rows(tensor: torch.Tensor, count: int) -> torch.Tensor:
+    """`tensor[:count]`, without the cost of a view where that is all of it."""
+    return tensor if tensor.shape[0] <= count else tensor[:count]
+
+
 def request_of_tokens(query_ends: torch.Tensor, num_tokens: int) -> torch.Tensor:
     """The request of each token, or -1 for padding."""
     tokens = torch.arange(num_tokens, dtype=query_ends.dtype, device=query_ends.device)

@@ -5,10 +5,29 @@ of them. The indexer cache keeps them all, as `dcp_size` consecutive blocks.
 """
 
 from dataclasses import dataclass
+from functools import cache
+from typing import NamedTuple, Self
 
 import torch
 
 from vllm_ascend_sfa.cache.batch import keep_picks, paged_slots
+
+# A broadcast over so short an axis is not vectorised. For a large table, a pass for each wins.
+_FEW_REPLICAS = 4
+_LARGE_TABLE = 4096
+
+
+class SlotBuffers(NamedTuple):
+    """One entry for each token, so that deriving slots allocates nothing."""
+
+    slots: torch.Tensor
+    wide: torch.Tensor  # in the type of the positions
+    unused: torch.Tensor
+
+    @classmethod
+    def empty(cls, tokens: int, device: torch.device) -> Self:
+        dtypes = torch.int32, torch.int64, torch.bool
+        return cls(*(torch.empty(tokens, dtype=dtype, device=device) for dtype in dtypes))
 
 
 @dataclass(frozen=True)
@@ -24,16 +43,33 @@ class ReplicatedLayout:
 
     def expand_table(self, block_table: torch.Tensor, out: torch.Tensor) -> torch.Tensor:
         """Write the [R, C * D] table for the scheduler's [R, C] one into `out`."""
-        offsets = torch.arange(self.dcp_size, dtype=out.dtype, device=out.device)
-        pages = out.unflatten(1, (-1, self.dcp_size))
-        torch.add(offsets, block_table.unsqueeze(-1), alpha=self.dcp_size, out=pages)
+        size = self.dcp_size
+        offsets, pages = _count(size, out.device), out.view(*block_table.shape, size)
+        if size <= _FEW_REPLICAS and block_table.numel() >= _LARGE_TABLE:
+            for offset, column in zip(offsets, pages.unbind(2), strict=True):
+                torch.add(offset, block_table, alpha=size, out=column)
+        else:
+            torch.add(offsets, block_table.unsqueeze(-1), alpha=size, out=pages)
         return out
 
     def slots(
-        self, block_table: torch.Tensor, requests: torch.Tensor, positions: torch.Tensor
+        self,
+        block_table: torch.Tensor,
+        requests: torch.Tensor,
+        positions: torch.Tensor,
+        buffers: SlotBuffers,
     ) -> torch.Tensor:
-        """Cache rows of `positions`, given the scheduler's table."""
-        return paged_slots(block_table, self.rows_per_page, requests, positions)
+        """Cache rows of `positions`, given the scheduler's table, or -1 in the null block.
+
+        The tables of idle and warm-up steps name only that block, so such steps store nothing.
+        """
+        (slots, wide, unused), page = buffers, self.rows_per_page
+        columns = block_table.shape[1]
+        torch.div(positions, page, rounding_mode="trunc", out=wide).clamp_(0, columns - 1)
+        torch.index_select(block_table.view(-1), 0, wide.add_(requests, alpha=columns), out=slots)
+        torch.lt(slots, 1, out=unused)
+        torch.add(torch.remainder(positions, page, out=wide), slots, alpha=page, out=slots)
+        return slots.masked_fill_(unused, -1)
 
 
 @dataclass(frozen=True)
@@ -55,9 +91,19 @@ class ShardedLayout:
 
     def local_picks(self, positions: torch.Tensor, rank: int) -> torch.Tensor:
         """The [T, K] positions that `rank` owns, as local ones, in order and before all -1."""
-        run = positions // self.interleave
-        local = run // self.dcp_size * self.interleave + positions % self.interleave
-        return keep_picks(local, (positions >= 0) & (run % self.dcp_size == rank))
+        run = positions if self.interleave == 1 else positions // self.interleave
+        turn = run // self.dcp_size
+        kept = (torch.sub(run, turn, alpha=self.dcp_size) == rank) & (positions >= 0)
+        if self.interleave == 1:
+            return keep_picks(turn, kept)
+        return keep_picks(torch.add(positions, turn - run, alpha=self.interleave), kept)
+
+    def picked_slots(
+        self, block_table: torch.Tensor, requests: torch.Tensor, positions: torch.Tensor, rank: int
+    ) -> torch.Tensor:
+        """`local_picks` as rows of the rank's cache."""
+        local = self.local_picks(positions, rank)
+        return paged_slots(block_table, self.block_size, requests, local)
 
     def in_position_order(self, shards: torch.Tensor) -> torch.Tensor:
         """Turn every rank's copy of n blocks, [D, n, B, W], into [n * D, B, W]."""
@@ -66,3 +112,8 @@ class ShardedLayout:
 
 
 CacheLayout = ReplicatedLayout | ShardedLayout
+
+
+@cache
+def _count(size: int, device: torch.device) -> torch.Tensor:
+    return torch.arange(size, dtype=torch.int32, device=device)

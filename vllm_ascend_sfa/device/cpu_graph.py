@@ -13,11 +13,10 @@ from functools import cache, partial
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from vllm_ascend_sfa.device.base import DeviceGraph, HostArguments
 from vllm_ascend_sfa.device.host_reads import RefuseConversions, refuse_host_read
-from vllm_ascend_sfa.device.kernel_mode import KernelMode, storages_of
+from vllm_ascend_sfa.device.kernel_mode import KernelMode, leaves_of, replace_leaves, storages_of
 
 _aten = torch.ops.aten
 _ALLOCATIONS = ("empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided")
@@ -72,19 +71,19 @@ class _Recorder(KernelMode):
             # `torch.tensor` fills its result without a kernel. Replay must fill it again.
             kernel = _aten.clone.default
         result = kernel(*args, **kwargs)
-        if self.inside_task:
+        if self.inside_task or kernel.is_view:
             return result
         created = set(storages_of(result)) - set(storages_of((args, kwargs)))
         for storage in created:
             self._memories[storage] = _Memory(storage.nbytes(), weakref.ref(storage), None)
         has_effect = created or kernel._schema.is_mutable or kernel.namespace == "c10d"
         if has_effect and kernel._opname not in _ALLOCATIONS:
-            results = tree_leaves(result) if created else ()
+            results = leaves_of(torch.Tensor, result) if created else ()
             self.steps.append(_Step(kernel, *self.freeze((args, kwargs, results))))
         return result
 
     def freeze(self, tree: Any) -> Any:
-        return tree_map_only(torch.Tensor, self._view, tree)
+        return replace_leaves(torch.Tensor, self._view, tree)
 
     def _view(self, tensor: torch.Tensor) -> _View:
         storage = tensor.untyped_storage()
@@ -134,7 +133,7 @@ class CpuGraph(DeviceGraph):
             launch()
 
     def _bind(self, step: _Step) -> Callable[[], object]:
-        args, kwargs, results = tree_map_only(
+        args, kwargs, results = replace_leaves(
             _View, _View.tensor, (step.args, step.kwargs, step.results)
         )
         launch = partial(step.kernel, *args, **kwargs)
@@ -142,7 +141,7 @@ class CpuGraph(DeviceGraph):
             host_arguments = self._host_arguments
             return lambda: launch(**host_arguments[task])
         if step.kernel.namespace == "c10d":
-            return lambda: torch.distributed.Work.unbox(tree_leaves(launch())[-1]).wait()
+            return lambda: _wait_for(launch())
         if not results:
             return launch
         if step.kernel in (_aten._to_copy.default, _aten.clone.default):
@@ -150,7 +149,11 @@ class CpuGraph(DeviceGraph):
         if in_place := _writing_overload(step.kernel):
             overload, names = in_place
             return partial(overload, *args, **kwargs, **dict(zip(names, results, strict=True)))
-        return lambda: torch._foreach_copy_(results, tree_leaves(launch()))
+        return lambda: torch._foreach_copy_(results, leaves_of(torch.Tensor, launch()))
+
+
+def _wait_for(returned: Any) -> None:
+    torch.distributed.Work.unbox(returned[-1] if isinstance(returned, tuple) else returned).wait()
 
 
 def _place_temporaries(steps: Sequence[_Step], pool: BufferPool) -> None:
@@ -158,8 +161,8 @@ def _place_temporaries(steps: Sequence[_Step], pool: BufferPool) -> None:
     free = defaultdict(list, {size: list(buffers) for size, buffers in pool.items()})
     due: dict[int, list[torch.UntypedStorage]] = defaultdict(list)
     for index, step in enumerate(steps):
-        for view in tree_leaves((step.args, step.kwargs, step.results)):
-            if not isinstance(view, _View) or view.memory.storage is not None:
+        for view in leaves_of(_View, (step.args, step.kwargs, step.results)):
+            if view.memory.storage is not None:
                 continue
             memory = view.memory
             # A result that the caller still holds is an output, and keeps its address.

@@ -1,5 +1,6 @@
 """Refusing, on the CPU, the reads of tensor data that an NPU cannot do while it captures."""
 
+from functools import cache
 from typing import Any
 
 import torch
@@ -20,12 +21,16 @@ def refuse_host_read(kernel: Any, args: Any, kwargs: Any) -> None:
     if kernel._opname in _INDEXING:
         reads = any(index is not None and index.dtype in _MASKS for index in args[1])
     else:
-        sized_by_data = torch.Tag.dynamic_output_shape in kernel.tags
-        reads = torch.Tag.data_dependent_output in kernel.tags or (
-            sized_by_data and kwargs.get("output_size") is None
-        )
+        returns_data, sized_by_data = _data_dependence(kernel)
+        reads = returns_data or (sized_by_data and kwargs.get("output_size") is None)
     if reads:
         raise HostReadError(kernel)
+
+
+@cache
+def _data_dependence(kernel: Any) -> tuple[bool, bool]:
+    tags = kernel.tags
+    return torch.Tag.data_dependent_output in tags, torch.Tag.dynamic_output_shape in tags
 
 
 def read_host_tensor(tensor: torch.Tensor) -> list[Any]:

@@ -1,15 +1,44 @@
 """Watching the kernels that a piece of torch code launches on the CPU."""
 
-from typing import Any
+from collections.abc import Callable
+from functools import cache
+from typing import Any, TypeVar
 
 import torch
 from torch._C import DispatchKey
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
+
+Leaf = TypeVar("Leaf")
+
+
+# torch's pytree does the next two jobs too, and takes most of a capture's time over them.
+def leaves_of(kind: type[Leaf], tree: Any) -> list[Leaf]:
+    """Every `kind` in nested tuples, lists and dicts."""
+    found, pending = [], [tree]
+    while pending:
+        node = pending.pop()
+        if isinstance(node, kind):
+            found.append(node)
+        elif isinstance(node, (tuple, list)):
+            pending.extend(reversed(node))
+        elif isinstance(node, dict):
+            pending.extend(reversed(node.values()))
+    return found
+
+
+def replace_leaves(kind: type[Leaf], change: Callable[[Leaf], Any], tree: Any) -> Any:
+    if isinstance(tree, kind):
+        return change(tree)
+    if isinstance(tree, dict):
+        return {key: replace_leaves(kind, change, value) for key, value in tree.items()}
+    if isinstance(tree, (tuple, list)):
+        rebuild = getattr(tree, "_make", type(tree))
+        return rebuild([replace_leaves(kind, change, item) for item in tree])
+    return tree
 
 
 def storages_of(tree: Any) -> list[torch.UntypedStorage]:
-    return [leaf.untyped_storage() for leaf in tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
+    return [leaf.untyped_storage() for leaf in leaves_of(torch.Tensor, tree)]
 
 
 class KernelMode(TorchDispatchMode):
@@ -31,6 +60,7 @@ class KernelMode(TorchDispatchMode):
             return func._op_dk(body, *args, **kwargs)
 
 
+@cache
 def _is_composite(func: Any) -> bool:
     has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
     return has_kernel(func.name(), DispatchKey.CompositeImplicitAutograd) and not has_kernel(

@@ -5,6 +5,7 @@ table and the positions, with no collective and nothing from the attention's met
 """
 
 from dataclasses import dataclass
+from functools import lru_cache
 
 import numpy as np
 import torch
@@ -12,8 +13,8 @@ from vllm.config import VllmConfig
 from vllm.distributed.parallel_state import get_tp_group
 from vllm.v1.attention.backend import CommonAttentionMetadata
 
-from vllm_ascend_sfa.cache.batch import PagedBatch, QueryRun, request_of_tokens
-from vllm_ascend_sfa.cache.layouts import ReplicatedLayout
+from vllm_ascend_sfa.cache.batch import PagedBatch, QueryRun, first_rows
+from vllm_ascend_sfa.cache.layouts import ReplicatedLayout, SlotBuffers
 from vllm_ascend_sfa.device.base import HostArguments
 from vllm_ascend_sfa.graph.updates import UpdateSource
 from vllm_ascend_sfa.indexer.query_share import QueryShare, ShareBuffers, deal
@@ -56,10 +57,15 @@ class AscendSFAIndexerMetadataBuilder(SparseMetadataBuilder):
         rows = scheduler.max_num_seqs * (2 if pcp_size > 1 else 1)  # PCP cuts a prefill in two
         columns = block_table_width * self._layout.dcp_size
         self._table = torch.zeros(rows, columns, dtype=torch.int32, device=device)
-        self._slots = self._table.new_empty(scheduler.max_num_batched_tokens * pcp_size)
+        tokens = scheduler.max_num_batched_tokens * pcp_size
+        self._buffers = SlotBuffers.empty(tokens, device)
+        self._tokens = torch.arange(tokens, dtype=torch.int32, device=device)
+        self._requests = torch.empty(tokens, dtype=torch.int64, device=device)
+        # Cutting a view takes as long as a launch, and decode steps repeat a few sizes.
+        self._views = lru_cache(maxsize=1024)(self._cut_views)
         self._share_buffers = None
         if splits_selection(vllm_config):
-            self._share_buffers = ShareBuffers(rows, columns, len(self._slots), device)
+            self._share_buffers = ShareBuffers(rows, columns, tokens, device)
 
     def build(
         self,
@@ -68,52 +74,78 @@ class AscendSFAIndexerMetadataBuilder(SparseMetadataBuilder):
         fast_build: bool = False,
     ) -> AscendSFAIndexerMetadata:
         common = common_attn_metadata
+        starts = common.query_start_loc_cpu.numpy()
         contexts = common.seq_lens_cpu_upper_bound.numpy()
-        query_lens = _query_lens(common, contexts)
-        table = self._build_table(common, int(contexts.max()))
-        batch, share = PagedBatch(common.query_start_loc[1:], common.seq_lens, table), None
+        query_ends = common.query_start_loc[1:]
+        query_lens = _query_lens(common, starts, contexts)
+        runs, bounds = _query_runs(query_lens, contexts)
+        table = self._build_table(common, max(bounds), has_padding=starts[-1] == starts[-2])
+        batch, share = PagedBatch(query_ends, common.seq_lens, table), None
         if self._share_buffers is not None:
             tp = get_tp_group()
             dealt = deal(query_lens, tp.world_size, tp.rank_in_group)
             batch, share = self._share_buffers.fill(dealt, batch)
-            query_lens = dealt.piece_lens
             contexts = (contexts[dealt.piece_requests] - dealt.later_queries).clip(min=0)
-        runs, self._context_bounds = _query_runs(query_lens, contexts)
-        slots = self._build_slots(common)
-        return AscendSFAIndexerMetadata(batch, slots, runs, self._context_bounds, share, owner=self)
+            runs, bounds = _query_runs(dealt.piece_lens, contexts)
+        self._context_bounds = bounds
+        if self.spreads_over_pcp(common):
+            slots = self._build_gathered_slots(common)
+        else:
+            slots = self._build_slots(common, query_ends, int(starts[-1]))
+        return AscendSFAIndexerMetadata(batch, slots, runs, bounds, share, owner=self)
 
     def graph_updates(self) -> HostArguments:
         return {"context_bounds": self._context_bounds}
 
-    def _build_table(self, common: CommonAttentionMetadata, longest_context: int) -> torch.Tensor:
+    def _cut_views(self, count: int) -> tuple[torch.Tensor, torch.Tensor, SlotBuffers]:
+        buffers = SlotBuffers(*(buffer[:count] for buffer in self._buffers))
+        return self._tokens[:count], self._requests[:count], buffers
+
+    def _build_table(
+        self, common: CommonAttentionMetadata, longest_context: int, has_padding: bool
+    ) -> torch.Tensor:
         layout = self._layout
-        pages = common.block_table_tensor[: common.num_reqs]
+        pages = first_rows(common.block_table_tensor, common.num_reqs)
         if layout.dcp_size == 1:
             return pages
-        table = self._table[: common.num_reqs]
+        table = live = self._table[: common.num_reqs]
         # Columns past the longest context keep older ids, which are in range and never used.
-        live_pages = pages[:, : max(-(-longest_context // layout.rows_per_page), 1)]
-        live = layout.expand_table(live_pages, table[:, : live_pages.shape[1] * layout.dcp_size])
-        live.masked_fill_((common.seq_lens == 0).unsqueeze(1), 0)
+        if (columns := max(-(-longest_context // layout.rows_per_page), 1)) < pages.shape[1]:
+            pages, live = pages[:, :columns], table[:, : columns * layout.dcp_size]
+        layout.expand_table(pages, live)
+        if has_padding:
+            empty = torch.eq(common.seq_lens, 0, out=self._buffers.unused[: common.num_reqs])
+            live.masked_fill_(empty.unsqueeze(1), 0)
         return table
 
-    def _build_slots(self, common: CommonAttentionMetadata) -> torch.Tensor:
-        if self.spreads_over_pcp(common):
-            assert self.pcp_manager is not None
-            rows, positions = self.pcp_manager.gathered_tokens()
-        else:
-            positions = common.positions
-            rows = request_of_tokens(common.query_start_loc[1:], positions.shape[0])
-            rows[common.num_actual_tokens :].fill_(-1)
-        slots = self._layout.slots(common.block_table_tensor, rows, positions)
-        # The tables of idle and warm-up steps name only the null block. They store nothing.
-        slots.masked_fill_(slots < self._layout.rows_per_page, -1)
-        return self._slots[: slots.shape[0]].copy_(slots)
+    def _build_slots(
+        self, common: CommonAttentionMetadata, query_ends: torch.Tensor, queries: int
+    ) -> torch.Tensor:
+        padded, count = common.positions.shape[0], min(queries, common.num_actual_tokens)
+        tokens, requests, buffers = self._views(count)
+        torch.searchsorted(query_ends, tokens, right=True, out=requests)
+        positions = first_rows(common.positions, count)
+        slots = self._layout.slots(common.block_table_tensor, requests, positions, buffers)
+        if count < padded:
+            slots = self._buffers.slots[:padded]
+            slots[count:].fill_(-1)
+        return slots
+
+    def _build_gathered_slots(self, common: CommonAttentionMetadata) -> torch.Tensor:
+        assert self.pcp_manager is not None
+        rows, positions, stored = self.pcp_manager.gathered_tokens()
+        *_, buffers = self._views(rows.shape[0])
+        slots = self._layout.slots(common.block_table_tensor, rows, positions, buffers)
+        return slots.masked_fill_(~stored, -1)
 
 
-def _query_lens(common: CommonAttentionMetadata, contexts: np.ndarray) -> np.ndarray:
+def _query_lens(
+    common: CommonAttentionMetadata, starts: np.ndarray, contexts: np.ndarray
+) -> np.ndarray:
     """A batch that is padded to a graph counts as full, and so has the runs of its capture."""
-    lens = np.diff(common.query_start_loc_cpu.numpy())
+    lens = starts[1:] - starts[:-1]
+    if lens[-1]:
+        return lens
     fills_graph = len(lens) * lens[0] == common.positions.shape[0] == common.num_actual_tokens
     if fills_graph and ((lens == lens[0]) | ((lens == 0) & (contexts == 0))).all():
         return np.full_like(lens, lens[0])
@@ -122,6 +154,9 @@ def _query_lens(common: CommonAttentionMetadata, contexts: np.ndarray) -> np.nda
 
 def _query_runs(query_lens: np.ndarray, contexts: np.ndarray) -> tuple[list[QueryRun], list[int]]:
     """Group the requests by query length, and bound each group's context, all on the host."""
+    lens = query_lens.tolist()
+    if lens and lens.count(lens[0]) == len(lens):
+        return [QueryRun(len(lens), lens[0])], [int(contexts.max())]
     starts = np.flatnonzero(np.diff(query_lens, prepend=-1))
     sizes = np.diff(starts, append=len(query_lens))
     runs = list(map(QueryRun, sizes.tolist(), query_lens[starts].tolist()))

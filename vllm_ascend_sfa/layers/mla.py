@@ -14,6 +14,7 @@ from vllm_ascend_sfa.cache.formats import INDEXER_WIDTH, LATENT_WIDTH, ROPE_WIDT
 from vllm_ascend_sfa.indexer.layer import IndexerLayer
 from vllm_ascend_sfa.layers.operators import operators_for
 from vllm_ascend_sfa.ops.matmul import bmm
+from vllm_ascend_sfa.paged.per_forward import shared_result
 
 
 class SparseMLA(MultiHeadLatentAttentionWrapper):
@@ -55,7 +56,7 @@ class SparseMLA(MultiHeadLatentAttentionWrapper):
     ) -> torch.Tensor:
         parts, heads = self._parts, self.mla_attn.num_heads
         tokens = hidden_states.shape[0]
-        cos, sin = self._rope_tables(positions)
+        cos, sin = shared_result("rope", positions, lambda: self._rope_tables(positions))
         low_rank_query, latent, key_rope = parts.fused_qkv_a_proj(hidden_states)[0].split(
             [self._query_rank, LATENT_WIDTH, ROPE_WIDTH], -1
         )
@@ -63,6 +64,7 @@ class SparseMLA(MultiHeadLatentAttentionWrapper):
 
         # A layer that reuses top-k finds the last indexer's picks still in this buffer.
         picks = self.topk_indices_buffer[:tokens]
+        reused = self.skip_topk and not self.mla_attn.window
         if not self.skip_topk:
             self._pick(hidden_states, low_rank_query, cos, sin, picks)
         elif window := self.mla_attn.window:
@@ -78,7 +80,7 @@ class SparseMLA(MultiHeadLatentAttentionWrapper):
         key_up, value_up = parts.kv_b_proj.weight.view(heads, -1, LATENT_WIDTH).split(
             [self._key_width, self._value_width], 1
         )
-        out = self.mla_attn(_per_head(query, key_up), query_rope, new_rows, picks)
+        out = self.mla_attn(_per_head(query, key_up), query_rope, new_rows, picks, reused)
         return parts.o_proj(_per_head(out, value_up.mT).reshape(tokens, -1))[0]
 
     def _rope_tables(self, positions: torch.Tensor) -> tuple[torch.Tensor, ...]:

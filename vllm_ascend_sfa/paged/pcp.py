@@ -12,8 +12,9 @@ from vllm.v1.worker.gpu.pcp_manager import PCPManager
 class GatheredTokens(NamedTuple):
     """The padded tokens of all PCP ranks, in the order in which an all-gather returns them."""
 
-    rows: torch.Tensor  # a row of this rank's block table; -1 for padding and for second copies
+    rows: torch.Tensor  # a row of this rank's block table
     positions: torch.Tensor
+    stored: torch.Tensor  # false for padding and for second copies
 
 
 class AscendSFAPCPManager(PCPManager):
@@ -59,7 +60,5 @@ class AscendSFAPCPManager(PCPManager):
         token_rows = row_of_state[whole.idx_mapping_np].repeat(whole.num_scheduled_tokens)
         order = self._padded_gather_idx
         rows = async_tensor_h2d(token_rows, device=self.device).index_select(0, order)
-        return GatheredTokens(
-            torch.where(self._gathered_kv_write_mask, rows, -1),
-            whole.positions.index_select(0, order),
-        )
+        positions = whole.positions.index_select(0, order)
+        return GatheredTokens(rows, positions, self._gathered_kv_write_mask)
