@@ -26,7 +26,7 @@ class Stage(NamedTuple):
 
 
 @dataclass
-class _Group:
+class GroupShape:
     """As much of a process group as building a model asks for."""
 
     world_size: int
@@ -41,7 +41,7 @@ class _Group:
         return self.rank_in_group == self.world_size - 1
 
     @property
-    def device_group(self) -> "_Group":
+    def device_group(self) -> "GroupShape":
         return self
 
     def size(self) -> int:
@@ -59,13 +59,13 @@ def _build_stage(config: VllmConfig, stage: int) -> Stage:
     tp, pcp = parallel.tensor_parallel_size, parallel.prefill_context_parallel_size
     # Where experts do not divide evenly, the first ranks get one more.
     groups = {
-        "TP": _Group(tp),
-        "PCP": _Group(pcp),
-        "DCP": _Group(parallel.decode_context_parallel_size),
-        "DP": _Group(parallel.data_parallel_size),
-        "EP": _Group(tp * pcp * parallel.data_parallel_size),
-        "PP": _Group(parallel.pipeline_parallel_size, stage),
-        "PP_SINGLE_STAGE": _Group(1) if parallel.pipeline_parallel_size > 1 else None,
+        "TP": GroupShape(tp),
+        "PCP": GroupShape(pcp),
+        "DCP": GroupShape(parallel.decode_context_parallel_size),
+        "DP": GroupShape(parallel.data_parallel_size),
+        "EP": GroupShape(tp * pcp * parallel.data_parallel_size),
+        "PP": GroupShape(parallel.pipeline_parallel_size, stage),
+        "PP_SINGLE_STAGE": GroupShape(1) if parallel.pipeline_parallel_size > 1 else None,
     }
     layers = config.compilation_config.static_forward_context
     layers.clear()
