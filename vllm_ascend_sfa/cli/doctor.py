@@ -48,7 +48,7 @@ def main(arguments: list[str]) -> int:
 
 def show(label: str, text: str) -> None:
     # A vendor library may abort the process at the next step.
-    print(f"{label:<22}{text}", flush=True)
+    print(f"{label:<27}{text}", flush=True)
 
 
 def _version(package: str) -> str | None:

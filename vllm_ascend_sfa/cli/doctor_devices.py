@@ -9,10 +9,12 @@ from typing import TYPE_CHECKING
 
 import torch
 
+from vllm_ascend_sfa.cache.formats import FP8
 from vllm_ascend_sfa.errors import ConfigurationError
-from vllm_ascend_sfa.ops.probes import GraphFactory, ProbeResult, probe_operators
-from vllm_ascend_sfa.ops.selection import OperatorShapes, choose_operators, portable_operators
-from vllm_ascend_sfa.quantization.schemes import EXPERT_OPERATORS, LINEAR_OPERATORS
+from vllm_ascend_sfa.ops.portable import PORTABLE
+from vllm_ascend_sfa.ops.probes import GraphFactory, ProbeResult, probe_operator
+from vllm_ascend_sfa.ops.selection import choose_operator, portable_operators
+from vllm_ascend_sfa.ops.shapes import OperatorShapes
 
 if TYPE_CHECKING:
     from vllm_ascend_sfa.device.npu import NpuDevice
@@ -87,18 +89,20 @@ def _time_small_graph(npu: "NpuDevice", device: torch.device) -> tuple[float, fl
 def _test_operators(
     chip: str, device: torch.device, new_graph: GraphFactory | None, show: Show
 ) -> bool:
-    for_weights = frozenset((*LINEAR_OPERATORS.values(), *EXPERT_OPERATORS.values()))
-    int8_caches = replace(OperatorShapes.typical(), weight_operators=for_weights)
-    sources: dict[str, str] = {}
-    for shapes in (int8_caches, replace(int8_caches, main_c8=False, indexer_c8=False)):
-        sources |= choose_operators(shapes, chip, device, new_graph=new_graph).sources
+    int8 = OperatorShapes.typical()
+    tests = [(name, name, int8) for name in PORTABLE]
+    if chip == "950":
+        fp8 = replace(int8, main_c8=FP8, indexer_c8=FP8)
+        tests += [(f"{name}, fp8", name, fp8) for name in PORTABLE if fp8.c8_dtype(name)]
 
-    # What start-up already keeps portable needs no remedy.
     to_force = []
-    for result in probe_operators(int8_caches, chip, device, new_graph):
-        show(result.name, f"{sources[result.name]:<10}{_verdict(result)}")
-        if not result.passed and sources[result.name] != "portable":
-            to_force.append(result.name)
+    for label, name, shapes in tests:
+        source = choose_operator(name, shapes, chip, device, new_graph=new_graph).source
+        result = probe_operator(name, shapes, chip, device, new_graph)
+        show(label, f"{source:<10}{_verdict(result)}")
+        # What start-up already keeps portable needs no remedy.
+        if not result.passed and source != "portable":
+            to_force.append(name)
     if to_force:
         option = json.dumps({"portable_operators": to_force}, separators=(",", ":"))
         show("remedy", f"serve with --additional-config '{option}'")

@@ -60,6 +60,7 @@ class NpuDevice(Device):
         return torch_npu.npu.get_device_name(index)
 
     def chip(self) -> str:
+        """The SoC's name needs no runtime, unlike its version, so this is safe before the fork."""
         soc = self.name(0)
         for pattern, chip in _CHIP_BY_SOC.items():
             if re.match(pattern, soc):

@@ -67,9 +67,10 @@ class NpuGraph(DeviceGraph):
             torch_npu.npu.stream(shared.capture_stream),
             torch_npu.npu.graph(self._graph, pool=shared.pool, stream=shared.capture_stream),
         ):
+            # A graph takes the pool even if its launches fail, as those of a probe may.
+            if shared.pool_keeper is None:
+                shared.pool_keeper = self._graph
             yield
-        if shared.pool_keeper is None:
-            shared.pool_keeper = self._graph
 
     def add_task(
         self, launch: Callable[..., None], arguments: Sequence[Any], host: HostArguments

@@ -1,23 +1,23 @@
 """The operators for the model that is being built."""
 
 from functools import cache
+from typing import Any
 
 import torch
 from vllm.config import CUDAGraphMode, VllmConfig
 
+from vllm_ascend_sfa.cache.formats import CacheFormat
 from vllm_ascend_sfa.device import current_device
-from vllm_ascend_sfa.device.base import DeviceGraph
-from vllm_ascend_sfa.ops.contract import Operators, Routing
-from vllm_ascend_sfa.ops.selection import OperatorShapes, choose_operators
+from vllm_ascend_sfa.ops.contract import Implementation, Operators, Routing
+from vllm_ascend_sfa.ops.selection import choose_operator
+from vllm_ascend_sfa.ops.shapes import OperatorShapes
+from vllm_ascend_sfa.options.additional import attention_window
 from vllm_ascend_sfa.options.formats import indexer_cache_format, main_cache_format
 from vllm_ascend_sfa.options.operators import forced_portable
 
-# The allocator retires a memory pool with its last graph, and the model's graphs still need it.
-_probe_graphs: list[DeviceGraph] = []
-
 
 def operators_for(config: VllmConfig, layer: int | None = None) -> Operators:
-    """Layers of equal shapes share one choice, so its probes and warnings come once."""
+    """Layers share the choice of each operator, so its probe and its warning come once."""
     uses_graphs = config.compilation_config.cudagraph_mode != CUDAGraphMode.NONE
     chip = current_device().chip()
     return _choose(operator_shapes(config, layer), chip, forced_portable(config), uses_graphs)
@@ -38,8 +38,8 @@ def operator_shapes(config: VllmConfig, layer: int | None = None) -> OperatorSha
         indexer_heads=model.index_n_heads,
         top_k=model.index_topk,
         block_size=config.cache_config.block_size,
-        main_c8=main_cache_format(config).quantised,
-        indexer_c8=indexer_cache_format(config, layer).quantised,
+        main_c8=_c8_dtype(main_cache_format(config)),
+        indexer_c8=_c8_dtype(indexer_cache_format(config, layer)),
         num_experts=model.n_routed_experts,
         local_experts=-(-model.n_routed_experts // expert_shares),
         expert_width=model.moe_intermediate_size * expert_shares // moe_ranks,
@@ -47,17 +47,24 @@ def operator_shapes(config: VllmConfig, layer: int | None = None) -> OperatorSha
             model.num_experts_per_tok, model.n_group, model.topk_group, model.norm_topk_prob
         ),
         weight_operators=getattr(config.quant_config, "operators", OperatorShapes.weight_operators),
+        windowed=layer is not None and attention_window(config, layer) is not None,
     )
 
 
+def _c8_dtype(cache_format: CacheFormat) -> torch.dtype | None:
+    return cache_format.dtype if cache_format.quantised else None
+
+
 @cache
-def _choose(
-    shapes: OperatorShapes, chip: str | None, forced: frozenset[str], uses_graphs: bool
-) -> Operators:
-    device = torch.device(current_device().type)
-    return choose_operators(shapes, chip, device, forced, _new_probe_graph if uses_graphs else None)
+def _choose(shapes: OperatorShapes, *settings: Any) -> Operators:
+    names = shapes.used_operators
+    return Operators({name: _choose_one(name, shapes.seen_by(name), *settings) for name in names})
 
 
-def _new_probe_graph() -> DeviceGraph:
-    _probe_graphs.append(current_device().new_graph())
-    return _probe_graphs[-1]
+@cache
+def _choose_one(
+    name: str, shapes: OperatorShapes, chip: str | None, forced: frozenset[str], uses_graphs: bool
+) -> Implementation:
+    device = current_device()
+    new_graph = device.new_graph if uses_graphs else None
+    return choose_operator(name, shapes, chip, torch.device(device.type), forced, new_graph)

@@ -16,12 +16,19 @@ from vllm_ascend_sfa.cache.batch import PagedBatch, QueryRun, paged_slots
 from vllm_ascend_sfa.cache.formats import (
     C8_ROW_BYTES,
     C8_SCALE_OFFSET,
+    FP8,
+    INDEXER_SCALE_DTYPES,
     INDEXER_WIDTH,
     LATENT_WIDTH,
     ROPE_WIDTH,
     Planes,
 )
-from vllm_ascend_sfa.ops.quantise import fp16_scale, pack_main_rows, quantise, unpack_main_rows
+from vllm_ascend_sfa.ops.quantise import (
+    pack_main_rows,
+    quantise,
+    quantise_indexer_rows,
+    unpack_main_rows,
+)
 from vllm_ascend_sfa.ops.shapes import OperatorShapes
 from vllm_ascend_sfa.ops.weights import Int8Experts, expert_scale_dtype, int4_experts
 
@@ -31,7 +38,7 @@ _FP32_ERROR = 1e-4
 _LSE_ERROR = 2e-3
 _HALF_ERROR = 2**-6  # two bf16 steps
 _REQUANTISED_ERROR = 2**-5  # a bf16 step in the first product can move an int8 step in the second
-_INT8_STEP = 1.5 / 127  # a device may round a tie the other way
+_LARGEST_STEP = {torch.int8: 1.5 / 127, FP8: 33 / 448}  # a device may round a tie the other way
 
 # A decode, a chunk of a prefill, a short request, a request without keys, and a token of none.
 _QUERY_LENS = (1, 3, 2, 1)
@@ -84,7 +91,7 @@ def _difference(actual: Tensor, expected: Tensor, tolerance: float) -> str | Non
 
 def probe_cases(name: str, shapes: OperatorShapes, device: torch.device) -> list[ProbeCase]:
     """One case for each vendor operator behind `name`. Equal at every call, in new memory."""
-    cases = _Cases(shapes, device, int8=name.endswith("_c8"))
+    cases = _Cases(shapes, device, shapes.c8_dtype(name))
     if name == "rope":
         return [cases.rope(interleaved=False), cases.rope(interleaved=True)]
     return [getattr(cases, name.removesuffix("_c8"))()]
@@ -93,8 +100,8 @@ def probe_cases(name: str, shapes: OperatorShapes, device: torch.device) -> list
 class _Cases:
     """Draws on the host, from its own generator, whatever torch's default device and dtype are."""
 
-    def __init__(self, shapes: OperatorShapes, device: torch.device, int8: bool) -> None:
-        self._shapes, self._device, self._int8 = shapes, device, int8
+    def __init__(self, shapes: OperatorShapes, device: torch.device, c8: Any) -> None:
+        self._shapes, self._device, self._c8 = shapes, device, c8
         self._generator = torch.Generator("cpu").manual_seed(0)
         self._key_lens = (2 * shapes.top_k + 5, shapes.top_k + 2, 3, 0)
         # Block 0 is vLLM's null block.
@@ -120,27 +127,26 @@ class _Cases:
 
     def write_main(self) -> ProbeCase:
         rows = self._strided(_TOKENS, LATENT_WIDTH), self._strided(_TOKENS, ROPE_WIDTH)
-        cache = torch.ones(64, C8_ROW_BYTES, dtype=torch.int8, device=self._device)
+        cache = self._c8_rows(C8_ROW_BYTES)
 
         def read(_: None) -> Sequence[Tensor]:
             stored = cache.cpu()
             scales = stored[:, C8_SCALE_OFFSET:].contiguous().view(torch.float32)
             return stored[:, :LATENT_WIDTH], unpack_main_rows(stored, rows[1].dtype)[1], scales
 
-        tolerances = _INT8_STEP, _EXACT, _FP32_ERROR
+        tolerances = _LARGEST_STEP[self._c8], _EXACT, _FP32_ERROR
         return ProbeCase((*rows, self._write_slots(), cache), tolerances, read)
 
     def write_indexer(self) -> ProbeCase:
-        keys = torch.ones(64, INDEXER_WIDTH, dtype=torch.int8, device=self._device)
-        scales = keys.new_full((64,), 0.01, dtype=torch.float16)
+        keys = self._c8_rows(INDEXER_WIDTH)
+        scales = torch.full((64,), 0.01, dtype=INDEXER_SCALE_DTYPES[self._c8], device=self._device)
         arguments = self._strided(_TOKENS, INDEXER_WIDTH), self._write_slots(), keys, scales
-        return ProbeCase(arguments, (_INT8_STEP, 2**-10), lambda _: (keys, scales))
+        return ProbeCase(arguments, (_LARGEST_STEP[self._c8], 2**-10), lambda _: (keys, scales))
 
     def select_topk(self) -> ProbeCase:
         shapes = self._shapes
         keys = self._host_normal(self._blocks, shapes.block_size, INDEXER_WIDTH)
-        values, scales = quantise(keys)
-        cache = self._placed(values, fp16_scale(scales)) if self._int8 else self._placed(keys)
+        cache = self._placed(*(quantise_indexer_rows(keys, self._c8) if self._c8 else (keys,)))
         query = self._normal(_TOKENS, shapes.indexer_heads, INDEXER_WIDTH)
         weights = self._strided(_TOKENS, shapes.indexer_heads)
         batch = PagedBatch(*self._placed(*self._host_batch()))
@@ -217,7 +223,7 @@ class _Cases:
     def _attention_inputs(self, heads: int) -> tuple[Tensor, Tensor, Planes]:
         rows = self._blocks * self._shapes.block_size
         latent, rope = (self._host_normal(rows, width) for width in (LATENT_WIDTH, ROPE_WIDTH))
-        planes = (pack_main_rows(latent, rope),) if self._int8 else (latent, rope)
+        planes = (pack_main_rows(latent, rope, self._c8),) if self._c8 else (latent, rope)
         return (
             self._strided(_TOKENS, heads, LATENT_WIDTH),
             self._strided(_TOKENS, heads, ROPE_WIDTH),
@@ -235,14 +241,19 @@ class _Cases:
     def _host_picks(self) -> tuple[Tensor, Tensor]:
         """The request [T, 1] of each token, and its visible positions [T, K] in random order."""
         top_k = self._shapes.top_k
+        # Only under a window can a row end before both the top-k and the visible keys do.
+        most = -(-top_k // 2) if self._shapes.windowed else top_k
         requests, picks = _host_ints([[-1]] * _TOKENS), _host_ints([[-1] * top_k] * _TOKENS)
         tokens = iter(range(_TOKENS))
         for request, (queries, keys) in enumerate(zip(_QUERY_LENS, self._key_lens, strict=True)):
             for visible in range(keys - queries + 1, keys + 1):
                 token = next(tokens)
-                chosen = torch.randperm(visible, generator=self._generator, device="cpu")[:top_k]
+                chosen = torch.randperm(visible, generator=self._generator, device="cpu")[:most]
                 requests[token], picks[token, : len(chosen)] = request, chosen
         return requests, picks
+
+    def _c8_rows(self, width: int) -> Tensor:
+        return torch.ones(64, width, dtype=torch.int8, device=self._device).view(self._c8)
 
     def _write_slots(self) -> Tensor:
         return self._placed(_host_ints([31, 32, 33, -1, 63, 17, -1, 18]))[0]

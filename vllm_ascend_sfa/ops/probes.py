@@ -1,7 +1,7 @@
 """Running an Ascend operator against the portable one, on the device at hand."""
 
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -30,19 +30,10 @@ GraphFactory = Callable[[], Graph]
 class ProbeResult:
     """Each time is that of one warm call, or None if the probe did not get that far."""
 
-    name: str
     passed: bool
     detail: str
     ascend_seconds: float | None = None
     portable_seconds: float | None = None
-
-
-def probe_operators(
-    shapes: OperatorShapes, chip: str, device: torch.device, new_graph: GraphFactory | None = None
-) -> Iterator[ProbeResult]:
-    """Probe every operator, for both cache formats, whether or not `shapes` uses it."""
-    for name in PORTABLE:
-        yield probe_operator(name, shapes, chip, device, new_graph)
 
 
 @torch.inference_mode()
@@ -55,11 +46,11 @@ def probe_operator(
 ) -> ProbeResult:
     """Compare the two implementations eagerly and then, given `new_graph`, in a replay."""
     if reason := unsupported(name, shapes, chip):
-        return ProbeResult(name, False, f"not run: {reason}")
+        return ProbeResult(False, f"not run: {reason}")
     ascend_seconds = portable_seconds = problem = None
     stage = ""
     try:
-        ascend = ascend_implementation(name)
+        ascend = ascend_implementation(name, shapes)
         # Some operators write into their arguments, so each implementation gets its own.
         for case, twin in zip(*(probe_cases(name, shapes, device) for _ in range(2)), strict=True):
             stage = "the portable operator: "
@@ -75,7 +66,7 @@ def probe_operator(
     except Exception as error:
         problem = f"{type(error).__name__}: {' '.join(str(error).split())}"
     detail = stage + problem if problem else ascend.reason
-    return ProbeResult(name, not problem, detail, ascend_seconds, portable_seconds)
+    return ProbeResult(not problem, detail, ascend_seconds, portable_seconds)
 
 
 def _run(

@@ -42,15 +42,14 @@ def quantise(x: Tensor, dtype: torch.dtype = torch.int8) -> tuple[Tensor, Tensor
     return (steps if dtype == FP8 else steps.round_()).to(dtype), scale
 
 
-def fp16_scale(scale: Tensor) -> Tensor:
-    """The int8 indexer's stored scale. It saturates, since an infinite one would score NaN."""
-    return scale.clamp(max=torch.finfo(torch.float16).max).half()
+def indexer_scale(scale: Tensor, dtype: torch.dtype) -> Tensor:
+    """As an indexer cache of `dtype` stores it. fp16 saturates, since infinity would score NaN."""
+    return scale if dtype == FP8 else scale.clamp(max=torch.finfo(torch.float16).max).half()
 
 
 def quantise_indexer_rows(x: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    """As `quantise`, with the scale in the type that the indexer cache of `dtype` stores."""
     values, scale = quantise(x, dtype)
-    return values, scale if dtype == FP8 else fp16_scale(scale)
+    return values, indexer_scale(scale, dtype)
 
 
 def head_weights(weights: Tensor, dtype: torch.dtype) -> Tensor:

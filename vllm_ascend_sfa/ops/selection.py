@@ -6,6 +6,7 @@ probe, and stay correct: both implementations keep one contract, and neither com
 
 import torch
 
+from vllm_ascend_sfa.cache.formats import FP8
 from vllm_ascend_sfa.log import logger
 from vllm_ascend_sfa.ops.ascend import ascend_implementation
 from vllm_ascend_sfa.ops.ascend.limits import unsupported
@@ -14,44 +15,33 @@ from vllm_ascend_sfa.ops.portable import PORTABLE
 from vllm_ascend_sfa.ops.probes import GraphFactory, probe_operator
 from vllm_ascend_sfa.ops.shapes import OperatorShapes
 
-__all__ = ["OperatorShapes", "choose_operators", "portable_operators"]
-
-# These must show that they work. The vendor documents the log-sum-exp for training only, and the
-# 4-bit product only with a scale for every 256 inputs.
-_PROBED = {
-    "partial_attention": "log-sum-exp",
-    "partial_attention_c8": "log-sum-exp",
-    "run_experts_w4a8": "per-channel scale",
-}
-
 
 def portable_operators() -> Operators:
     return Operators({name: _portable(name) for name in PORTABLE})
 
 
-def choose_operators(
+def choose_operator(
+    name: str,
     shapes: OperatorShapes,
     chip: str | None,
     device: torch.device,
     forced: frozenset[str] = frozenset(),
     new_graph: GraphFactory | None = None,
-) -> Operators:
-    """The operators that `shapes` uses, with a warning for each that is not the first choice.
+) -> Implementation:
+    """What serves `name`, with a warning if that is not the first choice.
 
     `forced` names stay portable. With `new_graph`, a probe must also pass in a captured graph.
     """
     if chip is None:
-        return Operators({name: _portable(name) for name in shapes.used_operators})
-    chosen = {}
-    for name in shapes.used_operators:
-        if name in forced:
-            chosen[name] = _portable(name, "portable_operators names it")
-        else:
-            chosen[name] = _best(name, shapes, chip, device, new_graph)
-        if reason := chosen[name].reason:
-            level = "is portable" if chosen[name].source == "portable" else "takes more launches"
-            logger.warning("Operator %s %s: %s.", name, level, reason)
-    return Operators(chosen)
+        return _portable(name)
+    if name in forced:
+        chosen = _portable(name, "portable_operators names it")
+    else:
+        chosen = _best(name, shapes, chip, device, new_graph)
+    if chosen.reason:
+        level = "is portable" if chosen.source == "portable" else "takes more launches"
+        logger.warning("Operator %s %s: %s.", name, level, chosen.reason)
+    return chosen
 
 
 def _best(
@@ -63,11 +53,24 @@ def _best(
 ) -> Implementation:
     if reason := unsupported(name, shapes, chip):
         return _portable(name, reason)
-    if name in _PROBED:
+    if doubt := _doubt(name, shapes):
         result = probe_operator(name, shapes, chip, device, new_graph)
         if not result.passed:
-            return _portable(name, f"the {_PROBED[name]} probe failed ({result.detail})")
-    return ascend_implementation(name)
+            return _portable(name, f"the {doubt} probe failed ({result.detail})")
+    return ascend_implementation(name, shapes)
+
+
+def _doubt(name: str, shapes: OperatorShapes) -> str | None:
+    """What an operator must show on the device before it is trusted."""
+    if name.startswith("partial_attention"):
+        return "log-sum-exp"  # documented for training only
+    if name == "run_experts_w4a8":
+        return "per-channel scale"  # documented only with a scale for every 256 inputs
+    if name.startswith("sparse_attention") and shapes.windowed:
+        return "window"  # a kernel on 950 has been reported to count a short row's padding
+    if shapes.c8_dtype(name) == FP8:
+        return "fp8"  # in CANN's documents, but not in all of torch_npu's
+    return None
 
 
 def _portable(name: str, reason: str = "") -> Implementation:

@@ -1,6 +1,6 @@
 """What the choice of operators depends on, apart from the chip."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -9,7 +9,7 @@ from vllm_ascend_sfa.ops.contract import Routing
 
 @dataclass(frozen=True)
 class OperatorShapes:
-    """A model as one rank sees it."""
+    """A layer of a model as one rank sees it."""
 
     dtype: torch.dtype
     hidden_size: int
@@ -18,13 +18,14 @@ class OperatorShapes:
     indexer_heads: int
     top_k: int
     block_size: int
-    main_c8: bool
-    indexer_c8: bool
+    main_c8: torch.dtype | None  # int8 or fp8, or None for a cache of `dtype`
+    indexer_c8: torch.dtype | None
     num_experts: int
     local_experts: int
     expert_width: int  # this rank's share of an expert's intermediate size
     routing: Routing
     weight_operators: frozenset[str] = frozenset({"run_experts"})  # by the checkpoint's schemes
+    windowed: bool = False
 
     @classmethod
     def typical(cls) -> "OperatorShapes":
@@ -37,8 +38,8 @@ class OperatorShapes:
             indexer_heads=64,
             top_k=2048,
             block_size=128,
-            main_c8=True,
-            indexer_c8=True,
+            main_c8=torch.int8,
+            indexer_c8=torch.int8,
             num_experts=256,
             local_experts=256,
             expert_width=128,
@@ -62,3 +63,18 @@ class OperatorShapes:
             **dict.fromkeys(sorted(self.weight_operators), True),
         }
         return [name for name, is_used in used.items() if is_used]
+
+    def c8_dtype(self, name: str) -> torch.dtype | None:
+        """The type of the 8-bit cache that operator `name` serves, if it serves one."""
+        if not name.endswith("_c8"):
+            return None
+        of_indexer = name in ("write_indexer_c8", "select_topk_c8")
+        return (self.indexer_c8 if of_indexer else self.main_c8) or torch.int8
+
+    def seen_by(self, name: str) -> "OperatorShapes":
+        """Equal for all layers and models that operator `name` cannot tell apart."""
+        c8 = self.c8_dtype(name)
+        windowed = self.windowed and name.startswith(("select_topk", "sparse_attention"))
+        return replace(
+            self, main_c8=c8, indexer_c8=c8, windowed=windowed, weight_operators=frozenset()
+        )

@@ -95,10 +95,12 @@ def _check_for_card(config: VllmConfig, card: Card) -> None:
         npu_environment.refuse_settings_that_break_graphs()
     if card.chip is None:
         return
-    shapes, by_reason = operator_shapes(config), dict[str, list[str]]()
-    for name in shapes.used_operators:
-        if reason := unsupported(name, shapes, card.chip):
-            by_reason.setdefault(reason, []).append(name)
+    layers = config.model_config.hf_text_config.num_hidden_layers + bool(config.speculative_config)
+    by_reason = dict[str, dict[str, None]]()
+    for shapes in dict.fromkeys(operator_shapes(config, layer) for layer in range(layers)):
+        for name in shapes.used_operators:
+            if reason := unsupported(name, shapes, card.chip):
+                by_reason.setdefault(reason, {})[name] = None
     for reason, names in by_reason.items():
         option_record(config.model_config).notice(
             f"The slower, portable operators would run {', '.join(names)}: {reason}."

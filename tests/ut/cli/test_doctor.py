@@ -4,31 +4,16 @@ import os
 import re
 import subprocess
 import sys
-from dataclasses import replace
 
 import pytest
 
 from tests.ut.device.npu_stand_in import machine_behind
+from tests.ut.ops.ascend.calls import C8_OPERATORS, SMALL
 from tests.vendor import vendor_operators
 from vllm_ascend_sfa.cli import main
 from vllm_ascend_sfa.ops.ascend import STOCK
-from vllm_ascend_sfa.ops.contract import Routing
 from vllm_ascend_sfa.ops.portable import PORTABLE
-from vllm_ascend_sfa.ops.selection import OperatorShapes
-
-SMALL = replace(
-    OperatorShapes.typical(),
-    hidden_size=64,
-    heads=2,
-    dcp_heads=4,
-    indexer_heads=8,
-    top_k=32,
-    block_size=16,
-    num_experts=8,
-    local_experts=8,
-    expert_width=32,
-    routing=Routing(top_k=2, num_groups=2, top_groups=1, renormalise=True),
-)
+from vllm_ascend_sfa.ops.shapes import OperatorShapes
 
 
 @pytest.fixture
@@ -126,12 +111,13 @@ def npu(monkeypatch):
 
 
 def test_a_healthy_npu_passes_with_timings(npu, doctor):
+    npu.soc, npu.card.chip = "Ascend950PR_9599", "950"
     status, rows = doctor()
     assert rows["plugin"] == "active on the NPU: an NPU is visible"
-    assert (rows["CANN"], rows["devices"]) == ("9.1.0", "8 x Ascend910B4")
-    assert rows["tested on"] == "NPU 0, A2, 64.0 GiB"
+    assert (rows["CANN"], rows["devices"]) == ("9.1.0", "8 x Ascend950PR_9599")
+    assert rows["tested on"] == "NPU 0, 950, 64.0 GiB"
     assert re.fullmatch(r"passed +replay [\d.]+ ms, eager [\d.]+ ms", rows["graph"])
-    for name in PORTABLE:
+    for name in (*PORTABLE, *(f"{name}, fp8" for name in C8_OPERATORS)):
         assert re.match(r"ascend +passed +ascend [\d.]+ ms, portable [\d.]+ ms", rows[name]), name
     assert npu.log.count("replay") > len(PORTABLE)
     assert (status, rows["result"], rows.get("remedy")) == (0, "READY", None)

@@ -97,6 +97,7 @@ def test_configuring_an_engine_leaves_the_runtime_unstarted_for_the_fork(
     assert make_config(max_num_seqs=None).scheduler_config.max_num_seqs > 0
     with pytest.raises(RuntimeError, match="known only once"):
         platform.AscendSFAPlatform.get_device_total_memory()
+    assert npu.module.NpuDevice().chip() == "A2"
     assert not npu.initialised
     assert "VLLM_WORKER_MULTIPROC_METHOD" not in os.environ
 

@@ -1,6 +1,7 @@
 """Capture, update and replay on the stand-in runtime, through the graph package."""
 
 import weakref
+from contextlib import suppress
 
 import pytest
 import torch
@@ -169,6 +170,13 @@ def test_graphs_share_one_side_stream_and_a_pool_that_outlives_each(npu, device)
     pool, stream = captures[0]
     assert captures[1] == captures[0]
     assert pool is not None and stream is not npu.default
+
+
+def test_the_pool_outlives_a_first_graph_whose_launch_failed(npu, device):
+    with suppress(ZeroDivisionError), device.new_graph().capture():
+        raise ZeroDivisionError
+    (holders,) = npu.graphs_by_pool.values()
+    assert len(holders) == 1
 
 
 @pytest.mark.parametrize(

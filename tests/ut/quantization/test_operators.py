@@ -10,12 +10,12 @@ from torch.testing import assert_close
 from torch.utils._pytree import tree_map_only
 
 from tests.checkpoints import DYNAMIC, FP8, INT4, STATIC, Calibration, quantise, round_per_token
-from tests.ut.ops.ascend.calls import CPU, SMALL, arguments_of
+from tests.ut.ops.ascend.calls import CPU, SMALL, arguments_of, choose_operators
 from tests.ut.test_device_tensors import OnDevice
 from tests.vendor import vendor_operators
 from tests.vendor.session import STAND_INS
 from vllm_ascend_sfa.ops.portable import PORTABLE
-from vllm_ascend_sfa.ops.selection import choose_operators, portable_operators
+from vllm_ascend_sfa.ops.selection import portable_operators
 from vllm_ascend_sfa.ops.weights import unpack_int4
 from vllm_ascend_sfa.quantization.fp8 import widen
 from vllm_ascend_sfa.quantization.weights import (
@@ -44,7 +44,7 @@ TOKENS, INPUTS, OUTPUTS = 9, 1160, 136  # past one exact slice, and not whole FP
 def running(request):
     source, dtype = request.param
     with vendor_operators() if source == "ascend" else nullcontext():
-        ops = choose_operators(SHAPES, "A3" if source == "ascend" else None, CPU)
+        ops = choose_operators(SHAPES, "A3" if source == "ascend" else None)
         assert {ops.sources[name] for name in NAMES} == {source}
         yield ops, dtype
 
@@ -194,6 +194,6 @@ def test_a_4_bit_product_that_misreads_its_scales_falls_back(monkeypatch):
     sound = STAND_INS["npu_grouped_matmul"]
     monkeypatch.setitem(STAND_INS, "npu_grouped_matmul", lambda *call: [sound(*call)[0] * 1.1])
     with vendor_operators():
-        ops = choose_operators(SHAPES, "A3", CPU)
+        ops = choose_operators(SHAPES, "A3")
     assert ops.sources["run_experts_w4a8"] == "portable"
     assert "per-channel scale probe failed" in ops.reasons["run_experts_w4a8"]

@@ -4,6 +4,7 @@ import importlib
 from collections.abc import Callable
 from typing import Any
 
+from vllm_ascend_sfa.cache.formats import FP8
 from vllm_ascend_sfa.ops.ascend import (
     attention,
     cache_write,
@@ -14,6 +15,7 @@ from vllm_ascend_sfa.ops.ascend import (
     quantised,
 )
 from vllm_ascend_sfa.ops.contract import Implementation
+from vllm_ascend_sfa.ops.shapes import OperatorShapes
 
 STOCK: dict[str, Callable[..., Any]] = {
     "rms_norm": norm_rope.rms_norm,
@@ -42,11 +44,12 @@ KERNELS: dict[str, Callable[..., Any]] = {
 }
 
 
-def ascend_implementation(name: str) -> Implementation:
+def ascend_implementation(name: str, shapes: OperatorShapes) -> Implementation:
     """Our kernel where there is one, and otherwise stock operators."""
     importlib.import_module("torch_npu")  # defines torch.ops.npu
     if name not in KERNELS:
         return Implementation("ascend", STOCK[name])
-    if problem := kernels.load_kernels():
+    is_fp8 = shapes.c8_dtype(name) == FP8
+    if problem := "the AscendC kernels write only int8" if is_fp8 else kernels.load_kernels():
         return Implementation("ascend", STOCK[name], f"stock operators serve it, since {problem}")
     return Implementation("ascend", KERNELS[name])

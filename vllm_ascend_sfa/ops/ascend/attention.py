@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from vllm_ascend_sfa.cache.batch import PagedBatch
-from vllm_ascend_sfa.cache.formats import LATENT_WIDTH, QUANT_TILE, ROPE_WIDTH, Planes
+from vllm_ascend_sfa.cache.formats import LATENT_WIDTH, QUANT_TILE, ROPE_WIDTH, Planes, take_rows
 from vllm_ascend_sfa.ops.ascend.padding import past_last_request
 from vllm_ascend_sfa.ops.quantise import unpack_main_rows
 from vllm_ascend_sfa.ops.workspace import tile_elements
@@ -72,14 +72,14 @@ def partial_attention(
 def partial_attention_c8(
     latent: Tensor, rope: Tensor, cache: Planes, slots: Tensor, scale: float
 ) -> tuple[Tensor, Tensor]:
-    """The int8 operator gives no log-sum-exp, so the picked rows are expanded, tile by tile."""
+    """The 8-bit operator gives no log-sum-exp, so the picked rows are expanded, tile by tile."""
     out, lse = _new_partials(latent)
     tokens, top_k = slots.shape
     step = max(tile_elements(latent.device) // (top_k * (LATENT_WIDTH + ROPE_WIDTH)), 1)
     for start in range(0, tokens, step):
         tile = slice(start, start + step)
         picks = slots[tile]
-        packed = cache[0].flatten(0, 1).index_select(0, picks.clamp(min=0).flatten())
+        packed = take_rows(cache[0].flatten(0, 1), picks.clamp(min=0).flatten())
         key, key_rope = (part.to(latent.dtype) for part in unpack_main_rows(packed, latent.dtype))
         rows = torch.arange(picks.numel(), dtype=picks.dtype, device=picks.device)
         rows = rows.view_as(picks).masked_fill_(picks < 0, -1)

@@ -5,8 +5,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from vllm_ascend_sfa.cache.formats import QUANT_TILE
-from vllm_ascend_sfa.ops.quantise import fp16_scale
+from vllm_ascend_sfa.cache.formats import QUANT_TILE, movable
+from vllm_ascend_sfa.ops.ascend.quantise import quantise
+from vllm_ascend_sfa.ops.quantise import indexer_scale
 
 
 def write_rows(rows: Sequence[Tensor], slots: Tensor, planes: Sequence[Tensor]) -> None:
@@ -24,20 +25,20 @@ def write_rows(rows: Sequence[Tensor], slots: Tensor, planes: Sequence[Tensor]) 
 def write_main_c8(latent: Tensor, rope: Tensor, slots: Tensor, cache: Tensor) -> None:
     if not slots.numel():
         return
-    values, scales = _quantise(latent.unflatten(1, (-1, QUANT_TILE)))
+    values, scales = _quantise(latent.unflatten(1, (-1, QUANT_TILE)), cache.dtype)
     fields = values.flatten(1), rope.contiguous().view(torch.int8), scales.view(torch.int8)
-    write_rows((torch.cat(fields, 1),), slots, (cache,))
+    write_rows((torch.cat(fields, 1),), slots, (movable(cache),))
 
 
 def write_indexer_c8(key: Tensor, slots: Tensor, key_cache: Tensor, scale_cache: Tensor) -> None:
     if not slots.numel():
         return
-    values, scale = _quantise(key)
-    rows = values, fp16_scale(scale).unsqueeze(1)
-    write_rows(rows, slots, (key_cache, scale_cache.unsqueeze(1)))
+    values, scale = _quantise(key, key_cache.dtype)
+    rows = values, indexer_scale(scale, key_cache.dtype).unsqueeze(1)
+    write_rows(rows, slots, (movable(key_cache), scale_cache.unsqueeze(1)))
 
 
-def _quantise(x: Tensor) -> tuple[Tensor, Tensor]:
-    """The values of a zero or non-finite row are undefined. Its scale, 0 or NaN, hides them."""
-    values, scale = torch.ops.npu.npu_dynamic_quant(x)
-    return values, scale.nan_to_num_(nan=torch.nan, posinf=torch.nan)
+def _quantise(x: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    """The values of a non-finite row are undefined, so it gets a NaN scale."""
+    values, scale = quantise(x, dtype)
+    return movable(values), scale.nan_to_num_(nan=torch.nan, posinf=torch.nan)

@@ -9,7 +9,8 @@ from torch import Tensor
 from vllm_ascend_sfa.cache.batch import PagedBatch, QueryRun
 from vllm_ascend_sfa.cache.formats import Planes
 from vllm_ascend_sfa.ops.ascend.padding import past_last_request
-from vllm_ascend_sfa.ops.quantise import fp16_scale
+from vllm_ascend_sfa.ops.ascend.quantise import quantise
+from vllm_ascend_sfa.ops.quantise import head_weights, indexer_scale
 
 _CAUSAL = 3
 _SCALE_PER_TOKEN_AND_HEAD = 0
@@ -47,12 +48,12 @@ def select_topk_c8(
     if not out.numel():
         return
     keys, key_scales = cache
-    values, query_scales = torch.ops.npu.npu_dynamic_quant(query.contiguous())
+    values, query_scales = quantise(query.contiguous(), keys.dtype)
     picks = torch.ops.npu.npu_quant_lightning_indexer(
         values,
         keys.unsqueeze(2),
-        weights.half().contiguous(),
-        fp16_scale(query_scales),
+        head_weights(weights, keys.dtype).contiguous(),
+        indexer_scale(query_scales, keys.dtype),
         key_scales,
         query_quant_mode=_SCALE_PER_TOKEN_AND_HEAD,
         key_quant_mode=_SCALE_PER_TOKEN_AND_HEAD,

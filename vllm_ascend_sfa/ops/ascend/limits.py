@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import torch
 
+from vllm_ascend_sfa.cache.formats import FP8
 from vllm_ascend_sfa.ops.shapes import OperatorShapes
 
 CHIPS = ("A2", "A3", "950")
@@ -25,6 +26,8 @@ def unsupported(name: str, shapes: OperatorShapes, chip: str) -> str | None:
     """Why `chip` cannot run the Ascend operator `name` on these shapes, if it cannot."""
     if chip not in CHIPS:
         return f"the limits of chip {chip} are not known"
+    if shapes.windowed and name.startswith("select_topk"):
+        return "the vendor's indexer cannot serve the layers that have a window"
     broken = [
         f"{limit.quantity} is {limit.value}, and {chip} takes {limit.allowed}"
         for limit in _limits(name, shapes, chip)
@@ -36,18 +39,20 @@ def unsupported(name: str, shapes: OperatorShapes, chip: str) -> str | None:
 def _limits(name: str, shapes: OperatorShapes, chip: str) -> Iterator[_Limit]:
     if name not in _TAKE_FP32:
         yield _among("the dtype", shapes.dtype, (torch.bfloat16, torch.float16))
+    if shapes.c8_dtype(name) == FP8:
+        yield _Limit("the cache type", "fp8", chip == "950", "int8")
     if name.startswith(("select_topk", "sparse_attention")):
         sizes = range(16, 1025, 16)
         yield _among("the block size", shapes.block_size, sizes, "multiples of 16 up to 1024")
 
     if name.startswith("select_topk"):
-        yield from _indexer_limits(shapes, chip, int8=name.endswith("_c8"))
+        yield from _indexer_limits(shapes, chip, c8=name.endswith("_c8"))
     elif name.startswith("sparse_attention"):
         yield _head_limit("the head count of a rank", shapes.heads, chip, name.endswith("_c8"))
     elif name.startswith("partial_attention"):
         # Both variants end in the float operator.
         heads = shapes.dcp_heads or shapes.heads
-        yield _head_limit("the head count of a DCP group", heads, chip, int8=False)
+        yield _head_limit("the head count of a DCP group", heads, chip, c8=False)
     elif name == "route_experts":
         yield from _routing_limits(shapes)
     elif name.startswith("run_experts"):
@@ -67,22 +72,22 @@ def _int4_limits(shapes: OperatorShapes) -> Iterator[_Limit]:
         yield _among(quantity, size, sizes, f"multiples of {multiple} up to 18432")
 
 
-def _indexer_limits(shapes: OperatorShapes, chip: str, int8: bool) -> Iterator[_Limit]:
+def _indexer_limits(shapes: OperatorShapes, chip: str, c8: bool) -> Iterator[_Limit]:
     if chip == "950":
         yield _among("index_n_heads", shapes.indexer_heads, (8, 16, 24, 32, 64))
     else:
         yield _at_most("index_n_heads", shapes.indexer_heads, 64)
-    if int8:
+    if c8:
         yield _at_most("index_topk", shapes.top_k, 2048)
     elif shapes.top_k > 2048:
         allowed = "at most 2048, or multiples of 1024 up to 8192"
         yield _among("index_topk", shapes.top_k, _LARGE_TOP_K, allowed)
 
 
-def _head_limit(quantity: str, heads: int, chip: str, int8: bool) -> _Limit:
+def _head_limit(quantity: str, heads: int, chip: str, c8: bool) -> _Limit:
     if chip != "950":
         return _among(quantity, heads, _POWERS_OF_TWO)
-    if int8:
+    if c8:
         return _among(quantity, heads, sorted((*_POWERS_OF_TWO, 48)))
     return _at_most(quantity, heads, 128)
 

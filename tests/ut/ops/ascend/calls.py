@@ -5,9 +5,11 @@ from dataclasses import replace
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from vllm_ascend_sfa.ops.contract import Routing
+from vllm_ascend_sfa.cache.formats import FP8
+from vllm_ascend_sfa.ops.contract import Operators, Routing
 from vllm_ascend_sfa.ops.probe_cases import probe_cases
-from vllm_ascend_sfa.ops.selection import OperatorShapes
+from vllm_ascend_sfa.ops.selection import choose_operator
+from vllm_ascend_sfa.ops.shapes import OperatorShapes
 
 CPU = torch.device("cpu")
 SMALL = replace(
@@ -23,6 +25,13 @@ SMALL = replace(
     expert_width=32,
     routing=Routing(top_k=4, num_groups=4, top_groups=2, renormalise=True),
 )
+SMALL_FP8 = replace(SMALL, main_c8=FP8, indexer_c8=FP8)
+C8_OPERATORS = [name for name in SMALL.used_operators if name.endswith("_c8")]
+
+
+def choose_operators(shapes, chip, **options):
+    names = shapes.used_operators
+    return Operators({name: choose_operator(name, shapes, chip, CPU, **options) for name in names})
 
 
 def arguments_of(name, shapes=SMALL):

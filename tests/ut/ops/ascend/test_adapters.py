@@ -8,8 +8,7 @@ from torch.testing import assert_close
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from tests.kernels.host_library import register_host_kernels
-from tests.ut.ops.ascend.calls import CPU, SMALL, VendorCalls, arguments_of
-from tests.vendor import vendor_operators
+from tests.ut.ops.ascend.calls import C8_OPERATORS, CPU, SMALL, SMALL_FP8, VendorCalls, arguments_of
 from vllm_ascend_sfa.device.cpu_graph import CpuGraph
 from vllm_ascend_sfa.device.cpu_memory import PeakMemory
 from vllm_ascend_sfa.ops.ascend import KERNELS, STOCK, attention
@@ -23,6 +22,11 @@ pytestmark = pytest.mark.usefixtures("torch_npu")
 
 WRITES = ["write_rows", "write_main_c8", "write_indexer_c8"]
 PARTIALS = ["partial_attention", "partial_attention_c8"]
+EVERY_CASE = [
+    *(pytest.param(name, SMALL, "A2", id=name) for name in PORTABLE),
+    *(pytest.param(name, SMALL, "950", id=f"{name}-950") for name in PORTABLE),
+    *(pytest.param(name, SMALL_FP8, "950", id=f"{name}-fp8") for name in C8_OPERATORS),
+]
 
 
 def assert_same(actual, expected):
@@ -51,36 +55,30 @@ def test_every_operator_has_an_adapter():
     assert STOCK.keys() == PORTABLE.keys()
 
 
-@pytest.mark.parametrize("chip", ["A2", "950"])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-@pytest.mark.parametrize("name", PORTABLE)
-def test_matches_the_portable_operator(name, dtype, chip):
-    shapes = replace(SMALL, dtype=dtype)
+@pytest.mark.parametrize(("name", "shapes", "chip"), EVERY_CASE)
+def test_matches_the_portable_operator(torch_npu, name, shapes, chip, dtype):
+    shapes, torch_npu.card.chip = replace(shapes, dtype=dtype), chip
     cases = zip(probe_cases(name, shapes, CPU), probe_cases(name, shapes, CPU), strict=True)
     for case, twin in cases:
-        with vendor_operators(chip) as torch_npu:
-            actual = case.results(STOCK[name](*case.arguments))
+        actual = case.results(STOCK[name](*case.arguments))
         expected = twin.results(PORTABLE[name](*twin.arguments))
-        assert torch_npu.card.calls
         assert case.disagreement(actual, expected) is None
+    assert torch_npu.card.calls
 
 
-@pytest.mark.parametrize("name", PORTABLE)
-def test_runs_on_the_wheels_meta_functions(name):
+@pytest.mark.parametrize(("name", "shapes", "chip"), EVERY_CASE[len(PORTABLE) :])
+def test_adapters_and_stand_ins_keep_to_the_wheels_meta_functions(torch_npu, name, shapes, chip):
     """Meta tensors have no data, so this also shows that nothing is read on the host."""
-    for case in probe_cases(name, SMALL, CPU):
+    torch_npu.card.chip = chip
+    for case in probe_cases(name, shapes, CPU):
         returned = STOCK[name](*on_meta(case.arguments))
         assert layouts(returned) == layouts(PORTABLE[name](*case.arguments))
-
-
-@pytest.mark.parametrize("name", PORTABLE)
-def test_stand_ins_return_what_the_meta_functions_promise(name):
-    with VendorCalls() as recorded:
-        for case in probe_cases(name, SMALL, CPU):
+        with VendorCalls() as recorded:
             STOCK[name](*case.arguments)
-    assert recorded.calls
-    for operator, arguments, result in recorded.calls:
-        assert layouts(result) == layouts(operator(**on_meta(arguments))), operator
+        assert recorded.calls
+        for operator, arguments, result in recorded.calls:
+            assert layouts(result) == layouts(operator(**on_meta(arguments))), operator
 
 
 @pytest.mark.parametrize("name", ["select_topk", "select_topk_c8"])
@@ -101,15 +99,21 @@ def test_a_replayed_indexer_follows_lengths_without_any_update(name):
 
 @pytest.mark.parametrize("slot_dtype", [torch.int32, torch.int64])
 @pytest.mark.parametrize(
-    ("name", "adapters"),
-    [*((name, STOCK) for name in WRITES), *((name, KERNELS) for name in KERNELS)],
-    ids=[*WRITES, *(f"{name}-kernel" for name in KERNELS)],
+    ("name", "adapters", "shapes"),
+    [
+        *(pytest.param(name, STOCK, SMALL, id=name) for name in WRITES),
+        *(pytest.param(name, KERNELS, SMALL, id=f"{name}-kernel") for name in KERNELS),
+        *(pytest.param(name, STOCK, SMALL_FP8, id=f"{name}-fp8") for name in KERNELS),
+    ],
 )
-def test_writes_store_the_same_bytes_and_skip_bad_slots(name, adapters, slot_dtype):
+def test_writes_store_the_same_bytes_and_skip_bad_slots(
+    torch_npu, name, adapters, shapes, slot_dtype
+):
     register_host_kernels()
+    torch_npu.card.chip = "950"
     slots = torch.tensor([5, -1, 64, 63, -1, 1, 1000, -7], dtype=slot_dtype)
     position = 2 if name == "write_main_c8" else 1
-    ours, theirs, before = (arguments_of(name) for _ in range(3))
+    ours, theirs, before = (arguments_of(name, shapes) for _ in range(3))
     ours[position] = theirs[position] = slots
     adapters[name](*ours)
     PORTABLE[name](*theirs)
@@ -120,16 +124,27 @@ def test_writes_store_the_same_bytes_and_skip_bad_slots(name, adapters, slot_dty
         assert changed.nonzero().flatten().tolist() == [1, 5, 63]
 
 
-def test_stock_writes_read_back_zero_rows_as_zero_and_infinite_rows_as_nan():
-    latent, rope, slots, cache = arguments_of("write_main_c8")
-    key, _, keys, scales = arguments_of("write_indexer_c8")
+@pytest.mark.parametrize("shapes", [SMALL, SMALL_FP8], ids=["int8", "fp8"])
+def test_stock_writes_read_back_zero_rows_as_zero_and_infinite_rows_as_nan(torch_npu, shapes):
+    torch_npu.card.chip = "950"
+    latent, rope, slots, cache = arguments_of("write_main_c8", shapes)
+    key, _, keys, scales = arguments_of("write_indexer_c8", shapes)
     for rows in (latent, key):
         rows[0], rows[1, 3] = 0.0, torch.inf
     STOCK["write_main_c8"](latent, rope, slots, cache)
     STOCK["write_indexer_c8"](key, slots, keys, scales)
-    for stored in (unpack_main_rows(cache, rope.dtype)[0], keys * scales.unsqueeze(1)):
+    for stored in (unpack_main_rows(cache, rope.dtype)[0], keys.float() * scales.unsqueeze(1)):
         assert (stored[slots[0]] == 0).all()
         assert stored[slots[1], :128].isnan().all()
+
+
+def test_a_zero_head_of_an_fp8_query_adds_nothing_to_the_scores(torch_npu):
+    torch_npu.card.chip = "950"
+    ours, theirs = (arguments_of("select_topk_c8", SMALL_FP8) for _ in range(2))
+    ours[0][:, 0] = theirs[0][:, 0] = 0
+    STOCK["select_topk_c8"](*ours)
+    PORTABLE["select_topk_c8"](*theirs)
+    assert torch.equal(ours[4].sort().values, theirs[4].sort().values)
 
 
 @pytest.mark.parametrize("name", ["sparse_attention", "sparse_attention_c8"])

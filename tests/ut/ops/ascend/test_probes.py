@@ -11,17 +11,15 @@ from tests.ut.ops.ascend.calls import CPU, SMALL
 from tests.vendor.session import STAND_INS
 from vllm_ascend_sfa.device.cpu_graph import CpuGraph
 from vllm_ascend_sfa.ops.portable import PORTABLE
-from vllm_ascend_sfa.ops.probes import probe_operator, probe_operators
+from vllm_ascend_sfa.ops.probes import probe_operator
 
 pytestmark = pytest.mark.usefixtures("torch_npu")
 
 
 def test_every_operator_and_kernel_passes_eagerly_and_in_a_graph(torch_npu):
     register_host_kernels()
-    results = list(probe_operators(SMALL, "A3", CPU, lambda: CpuGraph({})))
-    assert [(each.name, each.passed, each.detail) for each in results] == [
-        (name, True, "") for name in PORTABLE
-    ]
+    results = [probe_operator(name, SMALL, "A3", CPU, lambda: CpuGraph({})) for name in PORTABLE]
+    assert [(each.passed, each.detail) for each in results] == [(True, "")] * len(PORTABLE)
     assert all(each.ascend_seconds > 0 and each.portable_seconds > 0 for each in results)
     assert torch_npu.card.calls.keys() == STAND_INS.keys()
 

@@ -7,7 +7,7 @@ import torch
 
 from tests.ut.ops.ascend.calls import CPU, SMALL, VendorCalls
 from tests.vendor import vendor_operators
-from tests.vendor.rules import GARBAGE_INDEX, VendorRefusal
+from tests.vendor.rules import FP8, GARBAGE_INDEX, VendorRefusal
 from vllm_ascend_sfa.ops.ascend import STOCK
 from vllm_ascend_sfa.ops.probe_cases import probe_cases
 
@@ -64,6 +64,10 @@ def in_blocks_of_8(cache):
     return cache.view(-1, 8, *cache.shape[2:])
 
 
+def as_fp8(steps):
+    return steps.view(FP8)
+
+
 def column_slice(table):
     return table.repeat(1, 2)[:, : table.shape[1]]
 
@@ -115,6 +119,10 @@ FAULTS = [
     (INT8_INDEXER, {"query_dequant_scale": T.float}, "scale must have a dtype"),
     (INT8_INDEXER, {"key_dequant_scale": lambda scale: scale[..., None]}, "scale must have shape"),
     (INT8_INDEXER, {"query_dequant_scale": with_value(0, 65000)}, "fit in float16"),
+    (INT8_INDEXER, {"query": as_fp8, "key": as_fp8}, "query must have a dtype"),
+    (INT8_PAGED, {"key": as_fp8, "value": as_fp8}, "key must have a dtype"),
+    (SCATTER, {"input": as_fp8, "updates": as_fp8}, "input must have a dtype"),
+    ("npu_dynamic_quant", {"dst_type": FP8}, "A3 does not take dst_type"),
     (PAGED, {"return_softmax_lse": True}, "not supported with PA_BSND"),
     (PAGED, {"key_rope": None}, "key_rope is required"),
     (PAGED, {"key_rope": strided}, "key_rope must be contiguous"),
@@ -179,6 +187,8 @@ def test_limits_follow_the_chip(call):
         assert call(PAGED, **three_heads)[0].shape[1] == 3
         with pytest.raises(VendorRefusal, match="weights must have a dtype"):
             call(INDEXER, weights=T.float)
+        with pytest.raises(VendorRefusal, match="scale must have a dtype"):
+            call(INT8_INDEXER, query=as_fp8, key=as_fp8, weights=T.bfloat16)
     assert torch.equal(call(INDEXER, weights=T.float)[0], call(INDEXER)[0])
 
 
