@@ -1,3 +1,4 @@
+import gc
 import os
 from functools import cache
 
@@ -10,6 +11,17 @@ os.environ["VLLM_NO_USAGE_STATS"] = "1"
 os.environ["HF_HUB_OFFLINE"] = "1"
 # With a CUDA build of torch, merely looking for GPUs would stop vLLM from forking its workers.
 os.environ["CUDA_VISIBLE_DEVICES"] = "-1"
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Importing vLLM leaves little garbage, and looking for it would take a third of the time."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 @pytest.fixture(scope="session")

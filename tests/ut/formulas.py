@@ -40,6 +40,17 @@ def int8_steps(x):
     return np.rint(x / scale).astype(np.int8), scale
 
 
+def fp8_steps(x):
+    """e4m3 values and their bytes, and fp32 scales, as `int8_steps`. Ties go to the even byte."""
+    x = x.float().numpy()
+    scale = np.abs(x).max(-1, keepdims=True) / np.float32(448)
+    size = np.abs(x / scale).astype(np.float64)
+    exponent = np.maximum(np.frexp(np.maximum(size, 2.0**-20))[1] - 1, -6)
+    eighths = np.rint(size / 2.0**exponent * 8)
+    codes = (eighths + 8 * (exponent + 6) + 128 * np.signbit(x)).astype(np.uint8)
+    return np.copysign(eighths / 8 * 2.0**exponent, x), codes, scale
+
+
 def stored_main(latent, rope):
     """What an int8 main cache reads back, in fp64."""
     steps, scale = int8_steps(latent.unflatten(-1, (4, 128)))

@@ -123,7 +123,7 @@ def source(request, monkeypatch):
 
 @pytest.fixture
 def build_model(one_rank, monkeypatch):
-    monkeypatch.setattr(type(current_platform), "device_type", "meta")
+    monkeypatch.setattr(current_platform, "device_type", "meta")
     # vLLM shares rope tables between all the models of a process.
     monkeypatch.setattr(rotary_embedding, "_ROPE_DICT", {})
     register_layers()

@@ -8,7 +8,7 @@ from tests.ut.ranks import Rank, pcp_ranks
 from tests.ut.steps import OPS, Step, poisoned_cache, randn
 from vllm_ascend_sfa.attention.dcp_prefill import gather_cache, gather_workspace_bytes
 from vllm_ascend_sfa.cache.batch import paged_slots, request_of_tokens
-from vllm_ascend_sfa.cache.formats import main_format
+from vllm_ascend_sfa.cache.formats import indexer_format, main_format
 from vllm_ascend_sfa.cache.layouts import ShardedLayout
 from vllm_ascend_sfa.device.cpu import CpuDevice
 from vllm_ascend_sfa.ops.merge import merge_partials
@@ -104,6 +104,22 @@ def test_scenario_5_results_do_not_depend_on_dcp(config, dcp_size, interleave, d
     if dcp_size > 1:
         gathers = rank.build(step)[0].gathers
         torch.testing.assert_close(shards.attend_to_gathered(gathers, query, picks), expected)
+
+
+def test_scenario_6_the_ranks_keys_add_up_to_the_querys_own_position(make_config):
+    """PCP 2, two shards, interleave 128, MTP 3, queries at 126 to 129: position + 1 keys."""
+    sizes = {"prefill_context_parallel_size": 2, "decode_context_parallel_size": 2}
+    step = Step([(4, 130)], [[1]], prefilling=[False])
+    keys = poisoned_cache(indexer_format(torch.float32), 4, 128)
+    OPS.write_indexer(randn(130, 128), torch.arange(130) + 256, keys)
+    for rank in pcp_ranks(make_config(**sizes), step, 128, 2, 128):
+        _, built = rank.build(step)
+        picks = torch.empty(4, 160, dtype=torch.int32)
+        queries = randn(4, 2, 128), randn(4, 2)
+        OPS.select_topk(*queries, keys, built.batch, picks, built.runs, built.context_bounds)
+        # With a zero query, every key adds one to the sum of exponentials.
+        _, lse = Shards(step, rank.layout).partials(torch.zeros(4, 1, 576), picks)
+        assert lse.exp().round().squeeze(2).tolist() == [[127, 128, 128, 128], [0, 0, 1, 2]]
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.int8])

@@ -1,11 +1,13 @@
 import pytest
 import torch
 
-from vllm_ascend_sfa.cache.formats import indexer_format, main_format
+from vllm_ascend_sfa.cache.formats import FP8, indexer_format, main_format
 
 FORMATS = [
     (main_format(torch.int8), "int8", 656, [(torch.int8, 656)]),
     (indexer_format(torch.int8), "int8", 130, [(torch.int8, 128), (torch.float16, 1)]),
+    (main_format(FP8), "fp8", 656, [(FP8, 656)]),
+    (indexer_format(FP8), "fp8", 132, [(FP8, 128), (torch.float32, 1)]),
     (main_format(torch.bfloat16), "bfloat16", 1152, [(torch.bfloat16, 512), (torch.bfloat16, 64)]),
     (indexer_format(torch.bfloat16), "bfloat16", 256, [(torch.bfloat16, 128)]),
     (main_format(torch.float32), "float32", 2304, [(torch.float32, 512), (torch.float32, 64)]),

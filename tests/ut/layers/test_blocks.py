@@ -1,6 +1,5 @@
 """Attention and MoE blocks, as vLLM's model class builds them, against transformers' own."""
 
-import gc
 from functools import cache
 
 import pytest
@@ -24,10 +23,8 @@ GEMM = "vllm.model_executor.layers.utils.default_unquantized_gemm"
 
 def load(config):
     register_layers()
-    gc.freeze()  # the loader collects garbage, which takes seconds with all of vLLM imported
     with set_current_vllm_config(config):
         model = get_model(vllm_config=config)
-    gc.unfreeze()
     for layer in model.modules():
         if isinstance(layer, CacheLayer):
             bind_poisoned_cache(layer, 3)

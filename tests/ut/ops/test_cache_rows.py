@@ -6,19 +6,19 @@ import torch
 
 from tests.ut import formulas
 from tests.ut.steps import DTYPES, OPS, poisoned_cache, randn, row_bytes, written_slots
-from vllm_ascend_sfa.cache.formats import indexer_format, main_format
+from vllm_ascend_sfa.cache.formats import FP8, indexer_format, main_format
 from vllm_ascend_sfa.ops.quantise import hadamard, unpack_main_rows
 
 
-def main_rows(latent, rope):
-    cache = poisoned_cache(main_format(torch.int8), 8, 16)
+def main_rows(latent, rope, dtype=torch.int8):
+    cache = poisoned_cache(main_format(dtype), 8, 16)
     slots = torch.arange(len(latent)) + 16
     OPS.write_main(latent, rope, slots, cache)
     return cache[0].flatten(0, 1)[slots]
 
 
-def indexer_rows(key):
-    cache = poisoned_cache(indexer_format(torch.int8), 8, 16)
+def indexer_rows(key, dtype=torch.int8):
+    cache = poisoned_cache(indexer_format(dtype), 8, 16)
     slots = torch.arange(len(key)) + 16
     OPS.write_indexer(key, slots, cache)
     return [plane.flatten(0, 1)[slots] for plane in cache]
@@ -72,15 +72,38 @@ def test_indexer_rows_byte_for_byte(dtype):
     assert stored_scales.numpy().tobytes() == scales.astype("<f2").tobytes()
 
 
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_fp8_rows_byte_for_byte(dtype):
+    latent, rope = of_many_magnitudes(100, 512, dtype), randn(100, 64, seed=1, dtype=dtype)
+    _, codes, scales = formulas.fp8_steps(latent.view(100, 4, 128))
+    raw_rope = (rope.bfloat16() if dtype == torch.float32 else rope).view(torch.int16).numpy()
+    fields = codes, raw_rope.astype("<i2"), scales.astype("<f4")
+    expected = np.concatenate([field.reshape(100, -1).view(np.uint8) for field in fields], 1)
+    np.testing.assert_array_equal(main_rows(latent, rope, FP8).view(torch.uint8), expected)
+
+    values, stored_scales = indexer_rows(latent[:, :128], FP8)
+    np.testing.assert_array_equal(values.view(torch.uint8), codes[:, 0])
+    assert stored_scales.numpy().tobytes() == scales[:, 0].astype("<f4").tobytes()
+
+
+def test_fp8_row_of_a_worked_example():
+    """The largest value, two ties, the smallest subnormal, and half of that."""
+    values, scale = indexer_rows(row_starting([448, 17, -19, 2**-9, 2**-10], 128), FP8)
+    assert values.view(torch.uint8)[0, :5].numpy().tobytes() == bytes.fromhex("7e58da0100")
+    assert scale.item() == 1
+
+
 def test_ties_go_to_even():
     ties, rounded = [127, 0.5, 1.5, 2.5, -0.5, -1.5, -2.5, 126.5], [127, 0, 2, 2, 0, -2, -2, 126]
     assert indexer_rows(row_starting(ties, 128))[0][0, :8].tolist() == rounded
     assert main_rows(row_starting(ties, 512), torch.zeros(1, 64))[0, :8].tolist() == rounded
 
 
-def test_zero_rows_are_zero_bytes():
-    assert not main_rows(torch.zeros(1, 512), torch.zeros(1, 64)).any()
-    assert not any(plane.view(torch.uint8).any() for plane in indexer_rows(torch.zeros(1, 128)))
+@pytest.mark.parametrize("dtype", [torch.int8, FP8])
+def test_zero_rows_are_zero_bytes(dtype):
+    main = main_rows(torch.zeros(1, 512), torch.zeros(1, 64), dtype)
+    for plane in (main, *indexer_rows(torch.zeros(1, 128), dtype)):
+        assert not plane.view(torch.uint8).any()
 
 
 @pytest.mark.parametrize("fault", [torch.nan, torch.inf, -torch.inf])
@@ -102,7 +125,7 @@ def test_indexer_scale_saturates():
 
 
 @pytest.mark.parametrize("slot_dtype", [torch.int32, torch.int64])
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.int8])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.int8, FP8])
 def test_skipped_and_out_of_range_slots_write_nothing(dtype, slot_dtype):
     slots = torch.tensor([-1, 47, 48, -1, 17, 2**31 - 1, -5], dtype=slot_dtype)
     rows = randn(7, 576, dtype=torch.bfloat16)
@@ -111,6 +134,6 @@ def test_skipped_and_out_of_range_slots_write_nothing(dtype, slot_dtype):
     OPS.write_main(rows[:, :512], rows[:, 512:], slots, main)
     OPS.write_indexer(rows[:, :128], slots, indexer)
     assert written_slots(main) == written_slots(indexer) == [17, 47]
-    if dtype != torch.int8:
+    if dtype == torch.bfloat16:
         assert torch.equal(row_bytes(main)[[47, 17]], rows[[1, 4]].view(torch.uint8))
         assert torch.equal(row_bytes(indexer)[[47, 17]], rows[[1, 4], :128].view(torch.uint8))

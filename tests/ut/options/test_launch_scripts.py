@@ -305,7 +305,9 @@ def test_other_unknown_variables_still_reach_vllms_check(monkeypatch):
         current_platform.validate_environ(hard_fail=True)
 
 
-def test_vllms_kernel_choices_are_listed_and_have_no_effect(make_config):
+def test_vllms_kernel_choices_are_listed_and_have_no_effect(make_config, monkeypatch):
+    # Otherwise vLLM itself drops the mode for these models, before the plugin is asked.
+    monkeypatch.setenv("VLLM_USE_BREAKABLE_CUDAGRAPH", "0")
     config = make_config(
         attention_config={"flash_attn_version": 3, "sparse_mla_shard_q": False},
         moe_backend="triton",

@@ -7,6 +7,7 @@ import pytest
 import torch
 from torch.utils._pytree import tree_leaves
 
+from tests.ut import formulas
 from tests.ut.ranks import Rank
 from tests.ut.steps import Step, shuffled_table
 
@@ -53,3 +54,22 @@ def test_what_a_graph_reads_keeps_its_address_between_decode_steps(config, dcp_s
             old.shape,
             old.stride(),
         )
+
+
+@pytest.mark.parametrize("dcp_rank", range(4))
+def test_scenario_3_ids_stay_inside_the_cache_at_every_draft_step(make_config, dcp_rank):
+    """DCP 4, MTP 3, eight blocks, and a request that fills the highest to its last row."""
+    blocks = [2, 7]
+    rank = Rank(make_config(), 2, block_size=16, dcp_size=4, dcp_rank=dcp_rank)
+    for request in [(4, 126), (1, 127), (1, 128)]:
+        step = Step([request], [blocks], prefilling=[False])
+        common = rank.prepare(step)
+        before = contents(common)
+        indexer, attention = rank.indexer.build(0, common), rank.attention.build(0, common)
+        assert contents(common) == before
+        assert indexer.batch.block_table.tolist() == [[8, 9, 10, 11, 28, 29, 30, 31]]
+        assert indexer.slots.tolist() == step.indexer_slots(16, 4)
+        assert attention.batch.block_table.tolist() == [blocks]
+        main = [formulas.main_slot(blocks, p, 16, 4, 1, dcp_rank) for _, p in step.tokens]
+        assert attention.slots.tolist() == main
+    assert indexer.slots.tolist() == [32 * 16 - 1]

@@ -2,13 +2,13 @@ import pytest
 import torch
 from vllm.config import set_current_vllm_config
 
-from tests.ut.ranks import cache_layers
-from tests.ut.steps import written_slots
+from tests.ut.ranks import Rank, bind_poisoned_cache, cache_layers
+from tests.ut.steps import Step, randn, written_slots
 
 INT8_INDEXER = {"indexer_kv_dtype": "int8"}
 
 
-def test_two_configurations_in_one_process_keep_their_own_formats(make_config):
+def test_scenario_22_two_configurations_in_one_process_keep_their_own_formats(make_config):
     configs = [
         make_config(dtype="bfloat16", kv_cache_dtype="int8"),
         make_config(dtype="bfloat16", attention_config=INT8_INDEXER),
@@ -44,3 +44,23 @@ def test_a_row_of_pages_is_one_scheduler_block_in_every_plane(dcp_config):
             pages[1].zero_()
         assert written_slots(layer.kv_cache) == list(range(rows, 2 * rows))
         assert (memory == 0).sum() == layer.spec.page_size_bytes
+
+
+@pytest.mark.parametrize(("requests", "rows"), [(12, 13), (3, 4)])
+def test_scenario_9_rows_beyond_the_metadata_write_nothing(make_config, requests, rows):
+    """A draft step under DP: the model's rows are padded to the busiest rank's, and no more."""
+    config = make_config(max_num_seqs=16)
+    step = Step.shuffled([(1, 1)] * requests, 128)
+    main, indexer = cache_layers(config)
+    for layer in (main, indexer):
+        bind_poisoned_cache(layer, step.num_blocks)
+    picks, new_rows = torch.full((rows, 16), 777, dtype=torch.int32), randn(rows, 576)
+    with Rank(config, 2).running(step):
+        indexer(randn(rows, 4, 128), randn(rows, 128), randn(rows, 4), picks)
+        out = main(randn(rows, 8, 512), randn(rows, 8, 64), new_rows, picks)
+
+    slots = sorted(blocks[0] * 128 for blocks in step.table)
+    assert written_slots(main.kv_cache) == written_slots(indexer.kv_cache) == slots
+    # Each request's only key is its own token's.
+    torch.testing.assert_close(out[:requests], new_rows[:requests, None, :512].expand(-1, 8, -1))
+    assert (picks[requests:] == -1).all() and out.shape == (rows, 8, 512) and not out[-1].any()

@@ -1,21 +1,11 @@
-import gc
 from functools import cache
 
 import pytest
-import torch
 from vllm.config import set_current_vllm_config
 from vllm.model_executor.model_loader import get_model
 
 from tests.checkpoints import write_checkpoint
 from vllm_ascend_sfa.layers import register_layers
-
-
-@pytest.fixture(autouse=True)
-def one_thread():
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)
-    yield
-    torch.set_num_threads(threads)
 
 
 @pytest.fixture(scope="session")
@@ -47,6 +37,4 @@ def load(one_rank):
         with set_current_vllm_config(config):
             return get_model(vllm_config=config, model_config=model)
 
-    gc.freeze()  # the loader collects garbage, which takes seconds with all of vLLM imported
-    yield load_model
-    gc.unfreeze()
+    return load_model

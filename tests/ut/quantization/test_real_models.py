@@ -1,6 +1,5 @@
 """The published configurations on the meta device. transformers gives the names and shapes."""
 
-import gc
 import json
 import re
 from functools import cache
@@ -34,7 +33,7 @@ def nothing(name):
 def build_model(one_rank, monkeypatch):
     def build(config):
         """The target and the draft."""
-        monkeypatch.setattr(type(current_platform), "device_type", "meta")
+        monkeypatch.setattr(current_platform, "device_type", "meta")
         monkeypatch.setattr(rotary_embedding, "_ROPE_DICT", {})
         register_layers()
         models = config.model_config, config.speculative_config.draft_model_config
@@ -45,9 +44,7 @@ def build_model(one_rank, monkeypatch):
         ):
             return [initialize_model(config, model_config=each) for each in models]
 
-    gc.freeze()  # or every collection of these many small objects walks all of vLLM
-    yield build
-    gc.unfreeze()
+    return build
 
 
 def float_shapes(directory):
