@@ -1,22 +1,22 @@
-"""Serve a tiny DeepSeek-V3.2 on four ranks, query it, and check the answers with transformers."""
+"""Serve a tiny DeepSeek-V3.2 on four ranks, and have it follow links through a long list."""
 
-import random
+import argparse
+import re
 import socket
 import subprocess
 import sys
 import tempfile
 import time
+import warnings
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 import openai
 
-from vllm_ascend_sfa.accuracy.compare import compare
-from vllm_ascend_sfa.accuracy.precision import Precision
-from vllm_ascend_sfa.accuracy.processes import exit_on_termination, process_group
-from vllm_ascend_sfa.accuracy.recording import TOP_TOKENS, Recording
+from vllm_ascend_sfa.accuracy.lookup import LINKS, LookupModel, Question, make_questions
+from vllm_ascend_sfa.accuracy.processes import LOCAL_ENVIRONMENT, exit_on_termination, process_group
+from vllm_ascend_sfa.accuracy.report import verdict
 from vllm_ascend_sfa.accuracy.tiny_model import TinyModel
 
 MODEL_NAME = "tiny-deepseek-v3.2"
@@ -28,39 +28,60 @@ ENGINE_FLAGS = [
     "--dtype=bfloat16",
     "--kv-cache-dtype=int8",
     '--attention-config={"indexer_kv_dtype":"int8"}',
+    '--speculative-config={"method":"mtp","num_speculative_tokens":3}',
     '--compilation-config={"cudagraph_mode":"FULL_DECODE_ONLY"}',
     "--max-model-len=1024",
     "--max-num-seqs=4",
     "--max-num-batched-tokens=512",
 ]
-PRECISION = Precision("bfloat16", main_cache="int8", indexer_cache="int8")
-# Every prompt is longer than one block of 128 tokens on each of the four DCP ranks.
-READINGS_PER_PROMPT = (32, 36, 40)
-NEW_TOKENS = 32
+SERVER_ENVIRONMENT = LOCAL_ENVIRONMENT | {
+    # Opens /collective_rpc, which tells the device and the graph replays.
+    "VLLM_SERVER_DEV_MODE": "1",
+    # Spawned workers would each import vLLM again.
+    "VLLM_WORKER_MULTIPROC_METHOD": "fork",
+    "VLLM_API_KEY": "",
+}
+QUESTIONS = 4
 START_TIMEOUT_SECONDS = 600
 LOG_TAIL_LINES = 40
 
+# The client calls its completions API deprecated. vLLM's is not, and this model cannot chat.
+warnings.filterwarnings("ignore", "deprecated$", DeprecationWarning)
+
 
 def main() -> int:
-    with exit_on_termination(), tempfile.TemporaryDirectory(prefix="sfa-demo-") as scratch:
-        model = TinyModel().write(Path(scratch, "model"))
-        log = Path(scratch, "server.log")
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--port", type=int, default=0, help="on 127.0.0.1; default: a free one")
+    asked = parser.parse_args().port
+    try:
+        with socket.create_server(("127.0.0.1", asked)) as probe:
+            port = probe.getsockname()[1]
+    except (OSError, OverflowError):
+        print(f"Port {asked} is taken or not allowed. Leave --port out.", file=sys.stderr)
+        return 2
+
+    with exit_on_termination(), tempfile.TemporaryDirectory(prefix="sfa-") as scratch:
+        model, log = LookupModel().write(Path(scratch, "model")), Path(scratch, "server.log")
+        # The module behind the `vllm` command, from this interpreter's environment.
+        command = [sys.executable, "-P", "-m", "vllm.entrypoints.cli.main", "serve", str(model)]
+        command += [f"--served-model-name={MODEL_NAME}", "--host=127.0.0.1", f"--port={port}"]
+        # vLLM leaves its sockets behind when it is interrupted.
+        environment = SERVER_ENVIRONMENT | {"VLLM_RPC_BASE_PATH": scratch}
+        print("Starting: vllm serve", MODEL_NAME, *ENGINE_FLAGS, flush=True)
         try:
-            passed = serve_and_check(model, log)
+            with process_group(command + ENGINE_FLAGS, log, environment) as server:
+                client = connect(port, server)
+                passed = all([ask_questions(client), show_counters(client)])
         except (openai.OpenAIError, RuntimeError) as error:
-            print(f"The demo failed: {error}", file=sys.stderr)
-            passed = False
-        if not passed:
             tail = log.read_text(errors="replace").splitlines()[-LOG_TAIL_LINES:]
             print("The server's log ends:", *tail, sep="\n", file=sys.stderr)
+            print(f"The demo failed: {error}", file=sys.stderr)
+            passed = False
+    print("PASSED" if passed else "FAILED")
     return 0 if passed else 1
 
 
-def serve_and_check(model: Path, log: Path) -> bool:
-    port = free_port()
-    # The module behind the `vllm` command, so that it comes from this interpreter's environment.
-    command = [sys.executable, "-P", "-m", "vllm.entrypoints.cli.main", "serve", str(model)]
-    command += [f"--served-model-name={MODEL_NAME}", "--host=127.0.0.1", f"--port={port}"]
+def connect(port: int, server: subprocess.Popen[bytes]) -> openai.OpenAI:
     client = openai.OpenAI(
         base_url=f"http://127.0.0.1:{port}/v1",
         api_key="unused",
@@ -68,97 +89,72 @@ def serve_and_check(model: Path, log: Path) -> bool:
         # A proxy set in the environment could not reach this loopback server.
         http_client=openai.DefaultHttpxClient(trust_env=False),
     )
-    print("Starting: vllm serve", MODEL_NAME, *ENGINE_FLAGS, flush=True)
-    # Development mode opens /collective_rpc, which tells the device and the graph replays.
-    with process_group(command + ENGINE_FLAGS, log, {"VLLM_SERVER_DEV_MODE": "1"}) as server:
-        wait_until_ready(client, server)
-        ask(client, "Warm up.")
-        prompts = [write_prompt(readings) for readings in READINGS_PER_PROMPT]
-        start = time.perf_counter()
-        with ThreadPoolExecutor(len(prompts)) as pool:
-            replies = list(pool.map(lambda prompt: ask(client, prompt), prompts))
-        seconds = time.perf_counter() - start
-        ranks = client.post(
-            f"http://127.0.0.1:{port}/collective_rpc", body={"method": "sfa_report"}, cast_to=object
-        )["results"]
-
-    print("\nThe weights are random, so the answers are noise. What counts is that they match.")
-    recordings = [to_recording(reply) for reply in replies]
-    for reply, recording in zip(replies, recordings, strict=True):
-        print(f"  {recording.prompt_length} tokens in: {reply.choices[0].message.content!a}")
-    report = compare(model, recordings, PRECISION)
-    print(f"\nLogprobs against transformers in fp32:\n{report}\n")
-
-    replays = min(rank["graph_replays"] for rank in ranks)
-    devices = ", ".join(dict.fromkeys(rank["device"] for rank in ranks))
-    tokens_in = sum(recording.prompt_length for recording in recordings)
-    tokens_out = sum(len(recording.answer) for recording in recordings)
-    print(f"{len(ranks)} ranks on {devices}, each with at least {replays} graph replays")
-    print(
-        f"{tokens_in} tokens in and {tokens_out} out in {seconds:.1f} s on {devices}: "
-        f"{(tokens_in + tokens_out) / seconds:.0f} tokens/s in all, "
-        f"{tokens_out / seconds:.1f} output tokens/s"
-    )
-    passed = report.passed and replays > 0
-    print("PASSED" if passed else "FAILED")
-    return passed
-
-
-def free_port() -> int:
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
-
-
-def wait_until_ready(client: openai.OpenAI, server: subprocess.Popen[bytes]) -> None:
     deadline = time.monotonic() + START_TIMEOUT_SECONDS
     while time.monotonic() < deadline:
         if server.poll() is not None:
             raise RuntimeError(f"the server stopped with status {server.returncode}")
         with suppress(openai.APIConnectionError):
             client.models.list(timeout=2)
-            return
+            return client
         time.sleep(0.5)
     raise RuntimeError(f"the server was not ready after {START_TIMEOUT_SECONDS} s")
 
 
-def write_prompt(readings: int) -> str:
-    generator = random.Random(readings)
-    lines = [f"Sensor {index} reads {generator.randrange(10_000)}." for index in range(readings)]
-    return " ".join([*lines, "Which reading is the highest?"])
+def ask_questions(client: openai.OpenAI) -> bool:
+    def ask(question: Question) -> openai.types.Completion:
+        return client.completions.create(
+            model=MODEL_NAME,
+            prompt=question.prompt,
+            temperature=0,
+            max_tokens=len(question.answer_tokens),
+        )
 
-
-def ask(client: openai.OpenAI, prompt: str) -> Any:
-    return client.chat.completions.create(
-        model=MODEL_NAME,
-        messages=[{"role": "user", "content": prompt}],
-        temperature=0,
-        max_completion_tokens=NEW_TOKENS,
-        logprobs=True,
-        top_logprobs=TOP_TOKENS,
-        extra_body={
-            "ignore_eos": True,
-            "prompt_logprobs": TOP_TOKENS,
-            "return_token_ids": True,
-            "return_tokens_as_token_ids": True,
-        },
+    # A list each, so that the prefix cache does not flatter the speed.
+    questions = [make_questions(1, hops=12, seed=seed)[0] for seed in range(QUESTIONS)]
+    print(
+        f"\nEach prompt lists {LINKS} links in random order, such as\n"
+        f"  {questions[0].prompt[:60]} ...\n"
+        f"and names a start. A token attends to only {TinyModel.index_topk} others, "
+        "so the indexer has to find every next link.\n",
+        flush=True,
     )
+    start = time.perf_counter()
+    with ThreadPoolExecutor(QUESTIONS) as pool:
+        replies = list(pool.map(ask, questions))
+    seconds = time.perf_counter() - start
+
+    passed = True
+    for question, reply in zip(questions, replies, strict=True):
+        asked, answer = question.prompt.splitlines()[-1], reply.choices[0].text
+        right = answer == question.answer
+        print(f"  {reply.usage.prompt_tokens} tokens in. {asked}{answer}  {verdict(right)}")
+        if not right:
+            print(f"  The list says {asked}{question.answer}")
+        passed &= right
+    tokens_in = sum(reply.usage.prompt_tokens for reply in replies)
+    tokens_out = sum(reply.usage.completion_tokens for reply in replies)
+    print(
+        f"\n{tokens_in} tokens in and {tokens_out} out in {seconds:.1f} s: "
+        f"{(tokens_in + tokens_out) / seconds:.0f} tokens/s in all, "
+        f"{tokens_out / seconds:.1f} output tokens/s"
+    )
+    return passed
 
 
-def to_recording(reply: Any) -> Recording:
-    prompt, choice = reply.prompt_token_ids, reply.choices[0]
-    rows = [
-        {int(token): entry["logprob"] for token, entry in row.items()}
-        for row in reply.prompt_logprobs[1:]
-    ]
-    rows += [
-        {
-            int(entry.token.removeprefix("token_id:")): entry.logprob
-            for entry in [step, *step.top_logprobs]
-        }
-        for step in choice.logprobs.content
-    ]
-    return Recording(prompt + choice.token_ids, len(prompt), dict(enumerate(rows)))
+def show_counters(client: openai.OpenAI) -> bool:
+    """Right answers alone would not show that graphs and drafts were at work."""
+    root = str(client.base_url).removesuffix("/v1/")
+    report = client.post(f"{root}/collective_rpc", body={"method": "sfa_report"}, cast_to=object)
+    ranks, metrics = report["results"], client.get(f"{root}/metrics", cast_to=str)
+    devices = ", ".join(dict.fromkeys(rank["device"] for rank in ranks))
+    replays = min(rank["graph_replays"] for rank in ranks)
+    accepted, drafted = (
+        float(re.findall(rf"^vllm:spec_decode_num_{kind}_tokens_total\S* (\S+)", metrics, re.M)[0])
+        for kind in ("accepted", "draft")
+    )
+    print(f"{len(ranks)} ranks on {devices}, each with at least {replays} graph replays")
+    print(f"{accepted:.0f} of {drafted:.0f} MTP drafts accepted")
+    return replays > 0 and accepted > 0
 
 
 if __name__ == "__main__":

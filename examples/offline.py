@@ -1,6 +1,6 @@
 """Generate text without a server: `python examples/offline.py MODEL [vLLM engine flags]`.
 
-`vllm-ascend-sfa tiny-model DIR` writes a MODEL that runs anywhere. Its answers are noise.
+`vllm-ascend-sfa tiny-model --random DIR` writes a MODEL that runs anywhere. Its answers are noise.
 """
 
 from vllm import LLM, EngineArgs, SamplingParams

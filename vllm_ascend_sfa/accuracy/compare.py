@@ -1,33 +1,36 @@
 """Judges an engine's recorded logprobs against transformers. docs/accuracy.md gives the method."""
 
-import math
-import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from statistics import median
 
 from torch import Tensor
 
+from vllm_ascend_sfa.accuracy.measures import (
+    FP32_TOLERANCE,
+    Errors,
+    largest_gap,
+    median_ranges,
+    pool,
+    sanity,
+    worst,
+    worst_stretch,
+)
 from vllm_ascend_sfa.accuracy.precision import FULL_PRECISION, Precision
 from vllm_ascend_sfa.accuracy.recording import Recording
 from vllm_ascend_sfa.accuracy.reference import Reference, Trace
 from vllm_ascend_sfa.accuracy.report import Measure, Report
 from vllm_ascend_sfa.accuracy.ties import Choice
 
-FP32_TOLERANCE = 1e-3
-
 # An engine rounds in other places than transformers, and in a few more. Twice the error allows for
 # four times as many independent roundings.
 ROUNDING_ALLOWANCE = 2.0
-STRETCH_LENGTH = 16
 # The median of fewer positions varies too much between correct runs; stretches still cover them.
 _MIN_POSITIONS_FOR_MEDIAN = 64
 
 # Each try is a forward pass. A real flip is the near-tie at the mismatch itself, or has one of the
 # smallest margins.
 _TRIES_PER_MISMATCH = 6
-
-Errors = dict[int, float]
 
 
 def compare(
@@ -51,9 +54,8 @@ def _compare_exactly(reference: Reference, recordings: Sequence[Recording]) -> R
         errors.append(_errors(recording.logprobs, trace.logprobs))
         near_ties += len(trace.near_ties)
         flipped += len(flips & trace.near_ties.keys())
-    largest, request, position = _worst(errors)
-    measure = Measure("largest error", largest, FP32_TOLERANCE, _place(request, position))
-    return Report((measure, *_sanity(recordings)), len(_pool(errors)), near_ties, flipped)
+    measure = worst("largest error", errors, FP32_TOLERANCE)
+    return Report((measure, *sanity(recordings)), len(pool(errors)), near_ties, flipped)
 
 
 def _follow_ties(reference: Reference, recording: Recording) -> tuple[Trace, set[Choice]]:
@@ -108,76 +110,26 @@ def compare_with_rounding(
         expected.append(_errors(candidates, exact))
 
     measures = []
-    # Selection adds errors of its own, so one median over both ranges would describe neither.
-    for name, positions in (
-        ("median within top-k", range(reference.index_topk)),
-        ("median beyond top-k", range(reference.index_topk, sys.maxsize)),
-    ):
-        if len(pooled := _pool(errors, positions)) >= _MIN_POSITIONS_FOR_MEDIAN:
+    for name, positions in median_ranges(reference.index_topk).items():
+        if len(pooled := pool(errors, positions)) >= _MIN_POSITIONS_FOR_MEDIAN:
             measures.append(
-                Measure(name, median(pooled), _allow(median(_pool(expected, positions))))
+                Measure(name, median(pooled), _allow(median(pool(expected, positions))))
             )
 
     # A swap also disturbs the tokens that follow it, so a stretch is held to the errors' tail.
-    ranked = sorted(_pool(expected))
+    ranked = sorted(pool(expected))
     tail = ranked[len(ranked) * 95 // 100]
-    worst, request, position = _worst([_stretch_medians(each) for each in errors])
-    measures.append(Measure("worst stretch", worst, _allow(tail), _place(request, position)))
-    return Report((*measures, *_sanity(recordings)), len(_pool(errors)))
+    measures.append(worst_stretch(errors, _allow(tail)))
+    return Report((*measures, *sanity(recordings)), len(pool(errors)))
 
 
 def _errors(logprobs: Mapping[int, Mapping[int, float]], expected: Tensor) -> Errors:
-    """The largest difference among each position's candidates, with NaN counted as infinite."""
     errors = {}
     for position in sorted(logprobs):
         row, wanted = logprobs[position], expected[position].tolist()
-        gaps = [abs(value - wanted[token]) for token, value in row.items()]
-        errors[position] = math.inf if any(map(math.isnan, gaps)) else max(gaps)
+        errors[position] = largest_gap([value - wanted[token] for token, value in row.items()])
     return errors
-
-
-def _stretch_medians(errors: Errors) -> Errors:
-    """The median of each stretch, by its first position.
-
-    Stretches are counted from the end, so that the answer has its own. The first takes the rest.
-    """
-    positions = list(errors)
-    later_starts = range(len(positions) - STRETCH_LENGTH, STRETCH_LENGTH - 1, -STRETCH_LENGTH)
-    starts = [0, *reversed(later_starts)]
-    return {
-        positions[start]: median(errors[position] for position in positions[start:end])
-        for start, end in zip(starts, [*starts[1:], len(positions)], strict=True)
-    }
-
-
-def _sanity(recordings: Sequence[Recording]) -> tuple[Measure, Measure]:
-    """Faults that a median would hide, or that teacher forcing cannot see."""
-    not_finite = not_greedy = 0
-    for recording in recordings:
-        for position, row in recording.logprobs.items():
-            not_finite += not all(map(math.isfinite, row.values()))
-            if recording.greedy and position + 1 >= recording.prompt_length:
-                chosen = row.get(recording.tokens[position + 1], -math.inf)
-                not_greedy += chosen < max(row.values())
-    return Measure("not finite", not_finite, 0), Measure("not greedy", not_greedy, 0)
-
-
-def _worst(errors: Sequence[Errors]) -> tuple[float, int, int]:
-    """The largest error, with its request and position."""
-    return max(
-        (error, request, position)
-        for request, each in enumerate(errors)
-        for position, error in each.items()
-    )
-
-
-def _pool(errors: Sequence[Errors], positions: range = range(sys.maxsize)) -> list[float]:
-    return [error for each in errors for position, error in each.items() if position in positions]
 
 
 def _allow(expected_error: float) -> float:
     return max(ROUNDING_ALLOWANCE * expected_error, FP32_TOLERANCE)
-
-
-def _place(request: int, position: int) -> str:
-    return f"request {request}, position {position}"

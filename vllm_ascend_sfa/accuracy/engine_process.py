@@ -1,20 +1,62 @@
-"""The child of `vllm-ascend-sfa check`: `python -m <this module> MODEL RESULT [engine flags]`.
+"""Calls a function that starts engines in a process of its own.
 
-RESULT receives a pickled `EngineRun`, or the reason for a refusal as a string. After any other
-failure it does not exist, and the reason is in the output.
+That keeps vLLM's log out of the caller's output, and lets every rank be stopped. The job and its
+result pass as pickles through a directory that only this user can write.
 """
 
 import pickle
+import re
 import sys
+import tempfile
+from collections.abc import Callable
 from pathlib import Path
+from typing import TypeVar
 
-from pydantic import ValidationError
+from vllm_ascend_sfa.accuracy.processes import process_group
+from vllm_ascend_sfa.discovery import DEVICE_VARIABLE
+from vllm_ascend_sfa.errors import ConfigurationError
 
-from vllm_ascend_sfa.accuracy.engine_run import run_with_flags
+_Result = TypeVar("_Result")
+_ERROR_LINE = re.compile(r"(?<![\w.])(?:\w+\.)*\w+(?:Error|Exception): .+")
+
+
+class EngineError(Exception):
+    """The engine refused its flags or stopped."""
+
+
+def run_in_child(job: Callable[[], _Result], verbose: bool) -> _Result:
+    with tempfile.TemporaryDirectory(prefix="sfa-") as scratch:
+        result, log = Path(scratch, "result"), Path(scratch, "log")
+        Path(scratch, "job").write_bytes(pickle.dumps(job))
+        command = [sys.executable, "-P", "-m", __name__, scratch]
+        # vLLM leaves its sockets behind when it is interrupted.
+        environment = {"VLLM_RPC_BASE_PATH": scratch}
+        with process_group(command, None if verbose else log, environment) as child:
+            stopped = f"the engine stopped with status {child.wait()}"
+        if result.exists():
+            refusal, outcome = pickle.loads(result.read_bytes())
+            if refusal:
+                raise EngineError(refusal)
+            return outcome
+        if verbose:
+            raise EngineError(f"{stopped}; its log is above")
+        raise EngineError(
+            f"{root_cause(log.read_text(errors='replace')) or stopped} (see --verbose)"
+        )
+
+
+def root_cause(log: str) -> str | None:
+    """The first exception in a log. Later ones only say that another process has died."""
+    for line in log.splitlines():
+        if "WARNING " not in line and (match := _ERROR_LINE.search(line)):
+            return match.group().strip()
+    return None
 
 
 def describe_refusal(error: Exception) -> str:
     """One line. vLLM's configs are pydantic models, which wrap a refusal in a long report."""
+    from pydantic import ValidationError
+
     text = str(error)
     if isinstance(error, ValidationError):
         first = error.errors()[0]
@@ -23,14 +65,27 @@ def describe_refusal(error: Exception) -> str:
     return " ".join(text.split())
 
 
-def main(model: str, result: str, *flags: str) -> None:
+def _require_this_plugin() -> None:
+    from vllm.platforms import current_platform
+
+    if not type(current_platform).__module__.startswith("vllm_ascend_sfa."):
+        raise ConfigurationError(
+            DEVICE_VARIABLE,
+            f"vLLM chose {type(current_platform).__name__}, not this plugin",
+            "Set it to npu or cpu, and list ascend_sfa in VLLM_PLUGINS if you use that",
+        )
+
+
+def _main(scratch: Path) -> None:
+    result = scratch / "result"
     try:
-        run = run_with_flags(Path(model), flags)
+        _require_this_plugin()
+        outcome = pickle.loads((scratch / "job").read_bytes())()
     except (ValueError, NotImplementedError) as error:
-        Path(result).write_bytes(pickle.dumps(describe_refusal(error) or repr(error)))
+        result.write_bytes(pickle.dumps((describe_refusal(error) or repr(error), None)))
         raise
-    Path(result).write_bytes(pickle.dumps(run))
+    result.write_bytes(pickle.dumps((None, outcome)))
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    _main(Path(sys.argv[1]))

@@ -1,105 +1,96 @@
-"""Runs the tiny model in vLLM with a user's engine flags."""
+"""Answers a list of prompts in an engine of any layout, and notes what that engine was and did."""
 
+import asyncio
+import gc
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
 from vllm_ascend_sfa.accuracy.precision import Precision
-from vllm_ascend_sfa.accuracy.recording import (
-    NEW_TOKENS,
-    Recording,
-    make_prompts,
-    prompt_lengths,
-    run_engine,
-)
-from vllm_ascend_sfa.accuracy.tiny_model import TinyModel
-
-# Fewer seats than prompts and a budget below the longest prompt give chunked and mixed batches.
-_DEFAULT_SEQUENCES = 4
-_DEFAULT_BATCHED_TOKENS = 256
-_DEFAULT_BLOCK_SIZE = 128
+from vllm_ascend_sfa.accuracy.recording import Recording, greedy_sampling, record
+from vllm_ascend_sfa.accuracy.report import Row, verdict
 
 
 @dataclass(frozen=True)
 class EngineRun:
-    """`ranks` holds each worker's `sfa_report`."""
+    """`ranks` holds each worker's `sfa_report`. `drafted` is None without speculation."""
 
     recordings: list[Recording]
     precision: Precision
     layout: str
     graphs_enabled: bool
     ranks: list[dict[str, Any]]
+    drafted: int | None = None
+    accepted: int = 0
+
+    @property
+    def graphs_passed(self) -> bool:
+        return not self.graphs_enabled or all(rank["graph_replays"] > 0 for rank in self.ranks)
+
+    def settings(self) -> list[Row]:
+        return [
+            ("device", self._on_ranks("device")),
+            ("layout", self.layout),
+            ("dtype", self.precision.dtype),
+            ("main cache", self._on_ranks("main_cache")),
+            ("indexer cache", self._on_ranks("indexer_cache")),
+        ]
+
+    def rows(self) -> list[Row]:
+        graphs = "off"
+        if self.graphs_enabled:
+            captured, replays = self._on_ranks("graphs_captured"), self._on_ranks("graph_replays")
+            graphs = f"{captured} captured, {replays} replays {verdict(self.graphs_passed)}"
+        lengths = ", ".join(str(each.prompt_length) for each in self.recordings)
+        return [*self.settings(), ("graphs", graphs), ("prompt lengths", lengths)]
+
+    def _on_ranks(self, key: str) -> str:
+        return ", ".join(dict.fromkeys(str(rank[key]) for rank in self.ranks))
 
 
-def parse_engine_flags(model: Path, flags: Sequence[str], device_type: str) -> Any:
-    """`vllm.EngineArgs` for `model`, with small limits where the flags set none."""
-    from vllm import EngineArgs
-    from vllm.utils.argparse_utils import FlexibleArgumentParser
-
-    def refuse(message: str) -> NoReturn:
-        raise ValueError(message)
-
-    parser = EngineArgs.add_cli_args(FlexibleArgumentParser(add_help=False))
-    parser.error = refuse
-    parser.set_defaults(model=str(model))
-    options = parser.parse_args(list(flags))
-    if options.model != str(model):
-        raise ValueError("--model cannot be given: the check builds its own model")
-
-    if options.dtype == "auto":
-        options.dtype = "float32" if device_type == "cpu" else "bfloat16"
-    block_size = options.block_size or _DEFAULT_BLOCK_SIZE
-    lengths = prompt_lengths(TinyModel.index_topk, block_size, options.decode_context_parallel_size)
-    needed = max(lengths) + NEW_TOKENS
-    if options.max_model_len is None:
-        options.max_model_len = needed
-    elif 0 < options.max_model_len < needed:
-        raise ValueError(f"--max-model-len must be at least {needed} for the check's prompts")
-    if options.max_num_seqs is None:
-        options.max_num_seqs = min(
-            _DEFAULT_SEQUENCES, options.max_num_batched_tokens or _DEFAULT_SEQUENCES
-        )
-    if options.max_num_batched_tokens is None and options.enable_chunked_prefill is not False:
-        options.max_num_batched_tokens = max(_DEFAULT_BATCHED_TOKENS, options.max_num_seqs)
-    return EngineArgs.from_cli_args(options)
+def run_prompts(
+    args: Any, prompts: Sequence[list[int]], new_tokens: int, prompt_logprobs: bool = True
+) -> EngineRun:
+    """Start an engine from `vllm.AsyncEngineArgs`, answer greedily, and stop it."""
+    gc.collect()  # a forked worker would hang on closing the sockets of an earlier engine
+    return asyncio.run(_run(args, prompts, greedy_sampling(new_tokens, prompt_logprobs)))
 
 
-def run_with_flags(model: Path, flags: Sequence[str]) -> EngineRun:
-    from vllm import LLM
-    from vllm.platforms import current_platform
+async def _run(args: Any, prompts: Sequence[list[int]], sampling: Any) -> EngineRun:
+    # `vllm.LLM` has no data parallelism.
+    from vllm.v1.engine.async_llm import AsyncLLM
 
-    llm = LLM.from_engine_args(parse_engine_flags(model, flags, current_platform.device_type))
+    from vllm_ascend_sfa.worker.report import describe_layout
+
+    llm = AsyncLLM.from_engine_args(args)
+    config = llm.vllm_config
+
+    async def answer(index: int, prompt: list[int]) -> Recording:
+        rank = index % config.parallel_config.data_parallel_size
+        request = {"prompt_token_ids": prompt}
+        outputs = llm.generate(request, sampling, str(index), data_parallel_rank=rank)
+        return record([output async for output in outputs][-1])
+
     try:
-        config = llm.llm_engine.vllm_config
-        lengths = prompt_lengths(
-            TinyModel.index_topk,
-            config.cache_config.block_size,
-            config.parallel_config.decode_context_parallel_size,
-        )
-        recordings = run_engine(llm, make_prompts(lengths))
+        recordings = await asyncio.gather(*itertools.starmap(answer, enumerate(prompts)))
+        await llm.wait_for_requests_to_drain()
+        # `collective_rpc` itself returns the results of the first DP rank only.
+        by_engine = await llm.engine_core.call_utility_all_async("collective_rpc", "sfa_report")
         return EngineRun(
             recordings=recordings,
             precision=Precision.of_engine(llm),
-            layout=_describe_layout(config),
+            layout=describe_layout(config),
             graphs_enabled=config.compilation_config.cudagraph_mode.has_full_cudagraphs(),
-            ranks=llm.collective_rpc("sfa_report"),
+            ranks=list(itertools.chain(*by_engine)),
+            drafted=_count("spec_decode_num_draft_tokens") if config.speculative_config else None,
+            accepted=_count("spec_decode_num_accepted_tokens"),
         )
     finally:
-        llm.llm_engine.engine_core.shutdown()
+        llm.shutdown()
 
 
-def _describe_layout(config: Any) -> str:
-    parallel = config.parallel_config
-    parts = [
-        f"TP {parallel.tensor_parallel_size}",
-        f"PCP {parallel.prefill_context_parallel_size}",
-        f"DCP {parallel.decode_context_parallel_size}",
-    ]
-    if parallel.pipeline_parallel_size > 1:
-        parts.append(f"PP {parallel.pipeline_parallel_size}")
-    if parallel.enable_expert_parallel:
-        parts.append("EP")
-    if parallel.decode_context_parallel_size > 1:
-        parts.append(f"interleave {parallel.cp_kv_cache_interleave_size}")
-    return ", ".join([*parts, f"block {config.cache_config.block_size}"])
+def _count(name: str) -> int:
+    from vllm.v1.metrics.reader import get_metrics_snapshot
+
+    return sum(metric.value for metric in get_metrics_snapshot() if metric.name == f"vllm:{name}")

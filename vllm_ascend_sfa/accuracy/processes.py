@@ -15,6 +15,8 @@ LOCAL_ENVIRONMENT = {
     "GLOO_SOCKET_IFNAME": "lo",
     "VLLM_NO_USAGE_STATS": "1",
     "HF_HUB_OFFLINE": "1",
+    # With a CUDA build of torch, merely looking for GPUs would stop vLLM from forking its workers.
+    "CUDA_VISIBLE_DEVICES": "-1",
 }
 
 _LEADER_GRACE_SECONDS = 20.0

@@ -27,6 +27,10 @@ class Recording:
     greedy: bool = True
 
     @property
+    def prompt(self) -> list[int]:
+        return self.tokens[: self.prompt_length]
+
+    @property
     def answer(self) -> list[int]:
         return self.tokens[self.prompt_length :]
 
@@ -56,13 +60,17 @@ def run_engine(
     new_tokens: int = NEW_TOKENS,
     prompt_logprobs: bool = True,
 ) -> list[Recording]:
-    """Answer all prompts greedily in one batch of a `vllm.LLM`.
+    """Answer all prompts greedily in one batch of a `vllm.LLM`."""
+    sampling = greedy_sampling(new_tokens, prompt_logprobs)
+    requests = [{"prompt_token_ids": list(prompt)} for prompt in prompts]
+    return [record(output) for output in llm.generate(requests, sampling, use_tqdm=False)]
 
-    vLLM does not read its prefix cache for a request that asks for prompt logprobs.
-    """
+
+def greedy_sampling(new_tokens: int, prompt_logprobs: bool) -> Any:
+    """vLLM does not read its prefix cache for a request that asks for prompt logprobs."""
     from vllm import SamplingParams
 
-    sampling = SamplingParams(
+    return SamplingParams(
         temperature=0,
         max_tokens=new_tokens,
         ignore_eos=True,
@@ -70,8 +78,6 @@ def run_engine(
         prompt_logprobs=TOP_TOKENS if prompt_logprobs else None,
         detokenize=False,
     )
-    requests = [{"prompt_token_ids": list(prompt)} for prompt in prompts]
-    return [record(output) for output in llm.generate(requests, sampling, use_tqdm=False)]
 
 
 def record(output: Any, greedy: bool = True) -> Recording:

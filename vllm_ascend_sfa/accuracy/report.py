@@ -2,6 +2,9 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
+
+Row = tuple[str, str]
 
 
 @dataclass(frozen=True)
@@ -17,8 +20,7 @@ class Measure:
 
     def __str__(self) -> str:
         place = f"; {self.place}" if self.place else ""
-        verdict = "ok" if self.passed else "FAILED"
-        return f"{self.value:.3g} (at most {self.bound:.3g}{place}) {verdict}"
+        return f"{self.value:.3g} (at most {self.bound:.3g}{place}) {verdict(self.passed)}"
 
 
 @dataclass(frozen=True)
@@ -34,8 +36,8 @@ class Report:
     def passed(self) -> bool:
         return all(measure.passed for measure in self.measures)
 
-    def rows(self) -> list[tuple[str, str]]:
-        rows = [("positions compared", str(self.positions))]
+    def rows(self) -> list[Row]:
+        rows = [("positions", str(self.positions))]
         if self.near_ties is not None:
             rows.append(("near-ties", f"{self.near_ties}, of which {self.flipped_ties} flipped"))
         return rows + [(measure.name, str(measure)) for measure in self.measures]
@@ -44,6 +46,15 @@ class Report:
         return format_table(self.rows())
 
 
-def format_table(rows: Sequence[tuple[str, str]]) -> str:
+class Outcome(NamedTuple):
+    rows: list[Row]
+    passed: bool
+
+
+def verdict(passed: bool) -> str:
+    return "ok" if passed else "FAILED"
+
+
+def format_table(rows: Sequence[Row]) -> str:
     width = max(len(name) for name, _ in rows)
     return "\n".join(f"{name:<{width}}  {value}" for name, value in rows)

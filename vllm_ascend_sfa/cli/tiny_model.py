@@ -4,9 +4,10 @@ import argparse
 import sys
 from pathlib import Path
 
+from vllm_ascend_sfa.accuracy.lookup import LookupModel, make_questions
 from vllm_ascend_sfa.accuracy.tiny_model import ARCHITECTURES, TinyModel
 
-SUMMARY = "write a small checkpoint with random weights and a tokenizer, for `vllm serve`"
+SUMMARY = "write a small checkpoint that follows links through a list, for `vllm serve`"
 
 
 def main(arguments: list[str]) -> int:
@@ -20,11 +21,19 @@ def main(arguments: list[str]) -> int:
         default=ARCHITECTURES[0],
         help="default: %(default)s",
     )
+    parser.add_argument(
+        "--random", action="store_true", help="random weights, whose answers are noise"
+    )
     options = parser.parse_args(arguments)
+    architecture = options.architecture
+    model = TinyModel(architecture, mtp=True) if options.random else LookupModel(architecture)
     try:
-        TinyModel(options.architecture).write(options.directory)
+        model.write(options.directory)
     except OSError as error:
         print(f"{parser.prog}: {error}", file=sys.stderr)
         return 2
-    print(f"Wrote a tiny {options.architecture} model to {options.directory}")
+    print(f"Wrote a tiny {architecture} model to {options.directory}")
+    if not options.random:
+        (example,) = make_questions(1, links=4, hops=3)
+        print(f"It completes {example.prompt!r} with {example.answer!r}")
     return 0
