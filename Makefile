@@ -12,7 +12,7 @@ export VLLM_HOST_IP := 127.0.0.1
 export GLOO_SOCKET_IFNAME := lo
 export VLLM_NO_USAGE_STATS := 1
 
-.PHONY: demo test test-ut test-kernels test-e2e matrix lint bench install
+.PHONY: demo test test-ut test-kernels test-e2e test-install matrix soak lint bench install
 .NOTPARALLEL:
 
 demo: install
@@ -32,6 +32,12 @@ test-e2e: install
 matrix: install
 	"$(BIN)/python" -m tests.matrix.run
 
+soak: install
+	"$(BIN)/python" -m tests.soak.run
+
+test-install: install
+	"$(BIN)/python" -m tests.install.run
+
 lint: install
 	"$(BIN)/ruff" check .
 	"$(BIN)/ruff" format --check .
@@ -39,8 +45,8 @@ lint: install
 	"$(BIN)/lint-imports"
 
 bench: install
-	"$(BIN)/python" benchmarks/kernel_counts.py
-	"$(BIN)/python" benchmarks/whole_requests.py
+	"$(BIN)/python" -m pip install --quiet --constraint constraints.txt matplotlib
+	"$(BIN)/python" benchmarks/run.py
 
 install: $(INSTALLED)
 

@@ -3,7 +3,7 @@
 import sys
 from pathlib import Path
 
-sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+sys.path[0] = str(Path(__file__).resolve().parents[1])
 
 from tests.kernels.protocol import KERNELS
 from tests.kernels.traffic import WORKLOADS, count_traffic

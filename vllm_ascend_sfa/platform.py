@@ -45,11 +45,13 @@ class AscendSFAPlatform(Platform):
     def pre_register_and_update(cls, parser: Any = None) -> None:
         from vllm_ascend_sfa.options.formats import register_int8_cache_dtype
         from vllm_ascend_sfa.quantization.config import register_quantization
-        from vllm_ascend_sfa.worker.shims import install_option_shims
+        from vllm_ascend_sfa.worker.shims import install_option_shims, install_shared_core_shims
 
         register_int8_cache_dtype()
         register_quantization()
         install_option_shims()
+        if cls.device_type == "cpu":
+            install_shared_core_shims()
 
     @classmethod
     def validate_environ(cls, hard_fail: bool) -> None:

@@ -1,8 +1,8 @@
 """Real engines for the tests, on whichever device is there."""
 
 import gc
-import os
 from contextlib import contextmanager
+from unittest.mock import patch
 
 import pytest
 import vllm.model_executor.models.deepseek_mtp
@@ -16,14 +16,16 @@ from vllm.platforms import current_platform
 
 import vllm_ascend_sfa.worker.worker  # noqa: F401
 from tests.e2e.data_parallel import DataParallelLLM
-from vllm_ascend_sfa.accuracy.compare import compare
+from vllm_ascend_sfa.accuracy import compare as comparison
 from vllm_ascend_sfa.accuracy.precision import Precision
 from vllm_ascend_sfa.accuracy.recording import make_prompts, prompt_lengths, run_engine
+from vllm_ascend_sfa.accuracy.reference import Reference
 
 current_platform.register_triton_kernel_overrides()
-# Each worker collects garbage several times as it starts, which takes seconds over all the imports.
+# Each worker collects garbage several times as it starts and ends, and takes seconds to go over
+# all these imports. So they are set aside, for good.
 gc.freeze()
-os.environ["VLLM_ENABLE_CUDAGRAPH_GC"] = "1"  # or vLLM would thaw them
+gc.unfreeze = lambda: None
 
 ON_CPU = current_platform.device_type == "cpu"
 TOP_K = 96
@@ -100,9 +102,27 @@ def standard_prompts(llm):
     return make_prompts(prompt_lengths(TOP_K, config.cache_config.block_size, dcp_size))
 
 
+_TRACES = {}
+
+
+class _RememberingReference(Reference):
+    """Many engines give the same answers, and transformers need score them only once."""
+
+    def __init__(self, directory, precision):
+        super().__init__(directory, precision)
+        self._traces = _TRACES.setdefault((directory, repr(precision)), {})
+
+    def run(self, tokens, flips=()):
+        if (key := (tuple(tokens), frozenset(flips))) not in self._traces:
+            self._traces[key] = super().run(tokens, flips)
+        return self._traces[key]
+
+
 def judge(llm, recordings):
     """The comparison with transformers, at the bounds for this engine's precision."""
-    return compare(config_of(llm).model_config.model, recordings, Precision.of_engine(llm))
+    with patch.object(comparison, "Reference", _RememberingReference):
+        model = config_of(llm).model_config.model
+        return comparison.compare(model, recordings, Precision.of_engine(llm))
 
 
 def replays(llm):

@@ -31,10 +31,15 @@ def gather_heads(latent: torch.Tensor, rope: torch.Tensor) -> tuple[torch.Tensor
 
 
 def merge_shards(out: torch.Tensor, lse: torch.Tensor, own_heads: int) -> torch.Tensor:
-    """Send each rank its heads of this shard's result, and merge what comes back."""
+    """Send each rank its heads of this shard's result, and merge what comes back.
+
+    The output travels in its own type and the log-sum-exp in fp32, as the words of one message.
+    """
     dcp = get_dcp_group()
-    by_holder = torch.cat([out, lse.unsqueeze(-1)], -1).unflatten(1, (-1, own_heads)).movedim(1, 0)
+    words = torch.cat([out.view(torch.int32), lse.unsqueeze(-1).view(torch.int32)], -1)
+    by_holder = words.unflatten(1, (-1, own_heads)).movedim(1, 0)
     # DCP ranks are ordered PCP first, so each PCP rank gets the same sequence of head shares.
     message = by_holder.repeat(dcp.world_size // by_holder.shape[0], 1, 1, 1)
     received = dcp.device_communicator.all_to_all_single(message)
-    return merge_partials(received[..., :-1], received[..., -1])
+    outputs, lses = received.view(out.dtype)[..., :LATENT_WIDTH], received.view(lse.dtype)[..., -1]
+    return merge_partials(outputs, lses).to(out.dtype)

@@ -104,4 +104,4 @@ class AttentionLayer(CacheLayer):
         out, lse = self._ops.partial_attention(
             *gather_heads(latent, rope), self.kv_cache, slots, self._scale
         )
-        return merge_shards(out, lse, self.num_heads).to(latent.dtype)
+        return merge_shards(out.to(latent.dtype), lse, self.num_heads)

@@ -21,12 +21,13 @@ class SlotBuffers(NamedTuple):
     """One entry for each token, so that deriving slots allocates nothing."""
 
     slots: torch.Tensor
-    wide: torch.Tensor  # in the type of the positions
+    positions: torch.Tensor
+    entries: torch.Tensor
     unused: torch.Tensor
 
     @classmethod
     def empty(cls, tokens: int, device: torch.device) -> Self:
-        dtypes = torch.int32, torch.int64, torch.bool
+        dtypes = torch.int32, torch.int32, torch.int32, torch.bool
         return cls(*(torch.empty(tokens, dtype=dtype, device=device) for dtype in dtypes))
 
 
@@ -63,12 +64,13 @@ class ReplicatedLayout:
 
         The tables of idle and warm-up steps name only that block, so such steps store nothing.
         """
-        (slots, wide, unused), page = buffers, self.rows_per_page
-        columns = block_table.shape[1]
-        torch.div(positions, page, rounding_mode="trunc", out=wide).clamp_(0, columns - 1)
-        torch.index_select(block_table.view(-1), 0, wide.add_(requests, alpha=columns), out=slots)
-        torch.lt(slots, 1, out=unused)
-        torch.add(torch.remainder(positions, page, out=wide), slots, alpha=page, out=slots)
+        slots, offsets, entries, unused = buffers
+        columns, page = block_table.shape[1], _scalar(self.rows_per_page, slots.device)
+        torch.div(offsets.copy_(positions), page, rounding_mode="trunc", out=entries)
+        entries.clamp_(0, columns - 1).add_(requests, alpha=columns)
+        torch.index_select(block_table.view(-1), 0, entries, out=slots)
+        torch.eq(slots, _scalar(0, slots.device), out=unused)
+        torch.add(offsets.remainder_(page), slots, alpha=self.rows_per_page, out=slots)
         return slots.masked_fill_(unused, -1)
 
 
@@ -117,3 +119,9 @@ CacheLayout = ReplicatedLayout | ShardedLayout
 @cache
 def _count(size: int, device: torch.device) -> torch.Tensor:
     return torch.arange(size, dtype=torch.int32, device=device)
+
+
+@cache
+def _scalar(value: int, device: torch.device) -> torch.Tensor:
+    """torch would wrap and convert a Python number at every call."""
+    return torch.full((), value, dtype=torch.int32, device=device)

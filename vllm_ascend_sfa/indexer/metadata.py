@@ -60,7 +60,7 @@ class AscendSFAIndexerMetadataBuilder(SparseMetadataBuilder):
         tokens = scheduler.max_num_batched_tokens * pcp_size
         self._buffers = SlotBuffers.empty(tokens, device)
         self._tokens = torch.arange(tokens, dtype=torch.int32, device=device)
-        self._requests = torch.empty(tokens, dtype=torch.int64, device=device)
+        self._requests = torch.empty_like(self._tokens)
         # Cutting a view takes as long as a launch, and decode steps repeat a few sizes.
         self._views = lru_cache(maxsize=1024)(self._cut_views)
         self._share_buffers = None
@@ -79,6 +79,7 @@ class AscendSFAIndexerMetadataBuilder(SparseMetadataBuilder):
         query_ends = common.query_start_loc[1:]
         query_lens = _query_lens(common, starts, contexts)
         runs, bounds = _query_runs(query_lens, contexts)
+        one_each = runs == [(len(query_lens), 1)] and starts[-1] == len(query_lens)
         table = self._build_table(common, max(bounds), has_padding=starts[-1] == starts[-2])
         batch, share = PagedBatch(query_ends, common.seq_lens, table), None
         if self._share_buffers is not None:
@@ -91,7 +92,7 @@ class AscendSFAIndexerMetadataBuilder(SparseMetadataBuilder):
         if self.spreads_over_pcp(common):
             slots = self._build_gathered_slots(common)
         else:
-            slots = self._build_slots(common, query_ends, int(starts[-1]))
+            slots = self._build_slots(common, query_ends, int(starts[-1]), one_each)
         return AscendSFAIndexerMetadata(batch, slots, runs, bounds, share, owner=self)
 
     def graph_updates(self) -> HostArguments:
@@ -119,11 +120,18 @@ class AscendSFAIndexerMetadataBuilder(SparseMetadataBuilder):
         return table
 
     def _build_slots(
-        self, common: CommonAttentionMetadata, query_ends: torch.Tensor, queries: int
+        self,
+        common: CommonAttentionMetadata,
+        query_ends: torch.Tensor,
+        queries: int,
+        one_each: bool,
     ) -> torch.Tensor:
         padded, count = common.positions.shape[0], min(queries, common.num_actual_tokens)
         tokens, requests, buffers = self._views(count)
-        torch.searchsorted(query_ends, tokens, right=True, out=requests)
+        if one_each:
+            requests = tokens
+        else:
+            torch.searchsorted(query_ends, tokens, out_int32=True, right=True, out=requests)
         positions = first_rows(common.positions, count)
         slots = self._layout.slots(common.block_table_tensor, requests, positions, buffers)
         if count < padded:

@@ -70,8 +70,7 @@ class RoutedExpertsMethod(UnquantizedFusedMoEMethod):
                 groups, self._padded_tokens(own_tokens), x, weights, experts
             )
         if layer.expert_map is not None:
-            local = layer.expert_map.index_select(0, experts.clamp(min=0).view(-1))
-            experts = local.view_as(experts).masked_fill_(experts < 0, -1)
+            experts = _local_ids(layer.expert_map, experts, padded=self.moe.dp_size > 1)
         out = self.run_local_experts(layer, x, weights, experts)
         for group in reversed(groups):
             out = group.reduce_scatter(out, dim=0)
@@ -96,6 +95,12 @@ class RoutedExpertsMethod(UnquantizedFusedMoEMethod):
             return own_tokens
         most = get_forward_context().dp_metadata.most
         return -(-most // self.moe.sp_size) * (1 if self.moe.use_ep else self.moe.pcp_size)
+
+
+def _local_ids(expert_map: torch.Tensor, experts: torch.Tensor, padded: bool) -> torch.Tensor:
+    ids = experts.clamp(min=0) if padded else experts
+    local = expert_map.index_select(0, ids.view(-1)).view_as(experts)
+    return local.masked_fill_(experts < 0, -1) if padded else local
 
 
 def _gather(

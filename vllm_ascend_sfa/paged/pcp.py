@@ -55,7 +55,7 @@ class AscendSFAPCPManager(PCPManager):
     def gathered_tokens(self) -> GatheredTokens:
         """Describe the batch that was partitioned last. Every rank knows all of it."""
         whole, local = self.global_batch, self._local_batch
-        row_of_state = np.empty(whole.idx_mapping_np.max() + 1, dtype=np.int64)
+        row_of_state = np.empty(whole.idx_mapping_np.max() + 1, dtype=np.int32)
         row_of_state[local.idx_mapping_np] = np.arange(local.num_reqs)
         token_rows = row_of_state[whole.idx_mapping_np].repeat(whole.num_scheduled_tokens)
         order = self._padded_gather_idx

@@ -1,6 +1,7 @@
 """Every assignment into torch, transformers or vLLM. A test pins the list."""
 
 import sys
+import time
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pkgutil import resolve_name
@@ -42,6 +43,13 @@ REGISTRY_REPLACEMENTS = {
 }
 
 
+# Made in every process of a CPU engine.
+SHARED_CORE_REPLACEMENTS = {
+    # vLLM's processes spin while they wait for each other, on the cores that the ranks compute on.
+    "vllm.distributed.device_communicators.shm_broadcast.sched_yield": lambda: time.sleep(5e-4),
+}
+
+
 def _unquantised_gemm(
     layer: torch.nn.Module, x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None
 ) -> torch.Tensor:
@@ -75,6 +83,10 @@ def install_shims(device: Device) -> None:
 
 def install_option_shims() -> None:
     _assign(OPTION_REPLACEMENTS)
+
+
+def install_shared_core_shims() -> None:
+    _assign(SHARED_CORE_REPLACEMENTS)
 
 
 def install_registry_shims() -> None:

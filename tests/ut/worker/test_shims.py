@@ -9,6 +9,7 @@ from vllm_ascend_sfa.device.cpu import CpuDevice
 from vllm_ascend_sfa.worker.shims import (
     OPTION_REPLACEMENTS,
     REGISTRY_REPLACEMENTS,
+    SHARED_CORE_REPLACEMENTS,
     install_shims,
     planning_replacements,
     replacements,
@@ -117,3 +118,9 @@ def test_no_other_file_assigns_into_torch_or_vllm():
 )
 def test_the_scan_finds_a_planted_assignment(source):
     assert foreign_assignments(source)
+
+
+def test_cpu_engines_change_only_how_processes_wait():
+    assert set(SHARED_CORE_REPLACEMENTS) == {
+        "vllm.distributed.device_communicators.shm_broadcast.sched_yield"
+    }

@@ -1,0 +1,54 @@
+"""Measurements that only a worker can take, for `collective_rpc`."""
+
+import time
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from tests.e2e.probes import WorkerProbes
+from vllm_ascend_sfa.device import current_device
+from vllm_ascend_sfa.layers.mla import SparseMLA
+
+
+class BenchmarkProbes(WorkerProbes):
+    def _clock(self) -> float:
+        """On a CPU, this thread's own time, which leaves out waiting for a core or a peer."""
+        if self.device.type == "cpu":
+            return time.thread_time()
+        torch.accelerator.synchronize()
+        return time.perf_counter()
+
+    def time_indexers(self) -> None:
+        """From the indexer's projections to the picks of all tokens."""
+        self._measured = 0.0
+        torch.set_num_threads(1)
+
+        def timed(pick: Callable[..., None]) -> Callable[..., None]:
+            def run(*args: Any) -> None:
+                start = self._clock()
+                pick(*args)
+                self._measured += self._clock() - start
+
+            return run
+
+        for module in self.model_runner.model.modules():
+            if isinstance(module, SparseMLA):
+                module._pick = timed(module._pick)
+
+    def watch_peak_memory(self) -> None:
+        """The most that any step allocates."""
+        self._measured, runner = 0, self.model_runner
+
+        def execute_model(*args: Any, **kwargs: Any) -> Any:
+            results = []
+            peak = current_device().peak_memory(
+                lambda: results.append(type(runner).execute_model(runner, *args, **kwargs))
+            )
+            self._measured = max(self._measured, peak)
+            return results[0]
+
+        runner.execute_model = execute_model
+
+    def measured(self) -> float:
+        return self._measured
