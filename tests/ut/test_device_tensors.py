@@ -145,7 +145,7 @@ def test_the_model_runs_prefill_and_decode(
     make_config, checkpoint, build_model, source, architecture, cache_dtype
 ):
     config = make_config(
-        checkpoint(architecture),
+        checkpoint(architecture, num_layers=2, mtp=True),
         dtype="bfloat16",
         kv_cache_dtype=cache_dtype,
         attention_config={"indexer_kv_dtype": cache_dtype},

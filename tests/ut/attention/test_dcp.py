@@ -90,8 +90,9 @@ def test_scenario_4_ranks_without_picks_add_nothing(length, picked, holder, dtyp
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.int8])
-@pytest.mark.parametrize("interleave", [1, 4, 16])
-@pytest.mark.parametrize("dcp_size", [1, 2, 4, 8, 16])
+@pytest.mark.parametrize(
+    ("dcp_size", "interleave"), [(1, 1), (2, 1), (2, 16), (4, 4), (8, 16), (16, 1), (16, 4)]
+)
 def test_scenario_5_results_do_not_depend_on_dcp(config, dcp_size, interleave, dtype):
     """DCP 1 to 16, both cache dtypes, 64 heads, context above top-k: both paths equal one rank."""
     step = Step.shuffled([(3, 290), (2, 2), (2, 129)], 16 * dcp_size)

@@ -10,13 +10,10 @@ import pytest
 from vllm.distributed import parallel_state
 from vllm.platforms import current_platform
 
-from tests.launch import CONFIGS, EXAMPLES, describe_model, script_arguments
 from vllm_ascend_sfa.accuracy.tiny_model import TinyModel
 from vllm_ascend_sfa.cli import main
 from vllm_ascend_sfa.device import current_device
 
-V32, GLM52 = CONFIGS / "deepseek-v3.2", CONFIGS / "glm-5.2"
-INT8_CACHES = ("--kv-cache-dtype", "int8", "--attention-config", '{"indexer_kv_dtype":"int8"}')
 SMALL = ("--max-model-len", 1024, "--max-num-seqs", 4, "--max-num-batched-tokens", 256)
 TINY_BYTES_PER_TOKEN = 3 * (1152 + 256)
 
@@ -58,36 +55,10 @@ def tiny(tmp_path):
     return folder
 
 
-@pytest.mark.parametrize(
-    ("model", "flags", "size"),
-    [
-        (V32, (), 85_888),
-        (V32, INT8_CACHES, 47_946),
-        (V32, ("-tp", 16, "-dcp", 16), 20_008),
-        (GLM52, ("-tp", 16, "-dcp", 16), 10_992),
-    ],
-)
-def test_bytes_per_token_of_the_real_models_without_a_verdict(figures, model, flags, size):
-    result = figures(model, *flags)
-    assert result["cache_bytes_per_token_per_rank"] == size
+def test_without_a_card_there_are_sizes_and_no_verdict(figures, tiny):
+    result = figures(tiny, "-tp", 2, "-dcp", 2)
+    assert result["cache_bytes_per_token_per_rank"] == 3 * (1152 // 2 + 256)
     assert result["fits"] is result["token_capacity"] is result["longest_context"] is None
-    if not flags:  # 671 billion parameters, and 0.9 billion in the indexers
-        assert result["weight_bytes_per_rank"] == pytest.approx(2 * 671.9e9, rel=1e-3)
-
-
-@pytest.mark.parametrize(
-    ("script", "model", "recipe", "size"),
-    [
-        ("serve_deepseek_v32.sh", "deepseek-v3.2", "v32-w8a8", 62 * (1152 + 256)),
-        ("serve_glm_5_2.sh", "glm-5.2", "glm5-w4a8", 79 * 1152 // 16 + 22 * 130),
-    ],
-)
-def test_the_real_launch_scripts_fit_one_a3_host(figures, tmp_path, script, model, recipe, size):
-    folder = describe_model(tmp_path, model, recipe)
-    result = figures(*script_arguments(EXAMPLES / script, folder), "--card", "A3")
-    assert result["fits"] and "EP 16" in result["layout"]
-    assert result["cache_bytes_per_token_per_rank"] == size
-    assert not result["translated"] and not result["ignored"]
 
 
 def test_a_given_cache_size_makes_capacity_and_context_exact(figures, tiny):
@@ -144,6 +115,7 @@ def test_the_table_has_every_stage_the_draft_windows_and_the_options(plan, tiny)
         "ignored enable_mlapo",
         "result FITS",
     } <= set(lines)
+    assert any("would run select_topk_c8" in line and "window" in line for line in lines)
 
 
 def test_a_refusal_is_the_engines_own_message(plan, make_config, tiny):

@@ -77,10 +77,10 @@ def test_moe_block(models, architecture):
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
 @torch.inference_mode()
-def test_a_16_bit_model_reaches_no_16_bit_product(make_config, monkeypatch, dtype):
+def test_a_16_bit_model_reaches_no_16_bit_product(make_config, checkpoint, monkeypatch, dtype):
     monkeypatch.setattr(GEMM, replacements(CpuDevice())[GEMM])
     int8 = {"kv_cache_dtype": "int8", "attention_config": {"indexer_kv_dtype": "int8"}}
-    model, rank = load(make_config(dtype=dtype, **int8))
+    model, rank = load(make_config(checkpoint(num_layers=2, mtp=True), dtype=dtype, **int8))
     with rank.running(Step([(100, 100)], TABLE)), Products() as products:
         hidden = model(torch.arange(100), torch.arange(100), None)
     assert products.dtypes == {torch.float32}

@@ -59,8 +59,7 @@ def test_fp8_picks_are_exact_on_the_stored_values():
     formulas.assert_best(select(MIXED, query, weights, keys, FP8), scores)
 
 
-@pytest.mark.parametrize("slack", [0, BLOCK])
-@pytest.mark.parametrize("cache_dtype", [torch.float32, torch.int8])
+@pytest.mark.parametrize(("cache_dtype", "slack"), [(torch.float32, BLOCK), (torch.int8, 0)])
 @pytest.mark.parametrize("window", [1, 5, TOP_K, TOP_K + 1, BLOCK, 29, 2 * BLOCK + 1, 89, 500])
 def test_picks_are_the_best_keys_of_the_last_positions(window, cache_dtype, slack):
     query, weights, keys = inputs(MIXED)

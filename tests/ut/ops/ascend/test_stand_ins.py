@@ -176,7 +176,6 @@ FAULTS = [
     ("name", "changes", "rule"), FAULTS, ids=[f"{op}-{'-'.join(keys)}" for op, keys, _ in FAULTS]
 )
 def test_refuses(call, name, changes, rule):
-    call(name)
     with pytest.raises(VendorRefusal, match=rule):
         call(name, **changes)
 

@@ -99,5 +99,6 @@ def main(output_path):
 if __name__ == "__main__":
     # Collecting and tearing down vLLM's modules would take longer than most of the cases.
     gc.disable()
+    torch.set_num_threads(1)
     main(sys.argv[1])
     os._exit(0)

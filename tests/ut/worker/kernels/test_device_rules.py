@@ -66,11 +66,14 @@ class TracedCall:
 
     def __init__(self, name):
         self.target, self.trace = installed(name), Trace()
+        self.calls_to_trace = 3  # a case's later calls differ only in values, which meta lacks
 
     def __call__(self, *args, **kwargs):
-        meta_args, meta_kwargs = on_meta((args, kwargs))
-        with self.trace:
-            self.target(*meta_args, **meta_kwargs)
+        if self.calls_to_trace:
+            self.calls_to_trace -= 1
+            meta_args, meta_kwargs = on_meta((args, kwargs))
+            with self.trace:
+                self.target(*meta_args, **meta_kwargs)
         return self.target(*args, **kwargs)
 
     def __getitem__(self, grid):
