@@ -96,7 +96,7 @@ def formats(scratch: Path) -> list[Figure]:
     model = TinyModel().write(scratch / "float")
     w8a8 = write_checkpoint(model, scratch, "v32-w8a8")
     settings = {
-        "fp32": (model, {"dtype": "float32"}),
+        "fp32": (model, {}),
         "bf16": (model, {"dtype": "bfloat16"}),
         "both int8 caches": (model, INT8_CACHES),
         "W8A8 weights": (w8a8.directory, {}),

@@ -31,7 +31,7 @@ def wait_for(condition, seconds):
 
 class Server:
     def __init__(self, leader, port, log):
-        self.leader, self._port, self._log = leader, port, log
+        self.leader, self.port, self._log = leader, port, log
 
     @property
     def log(self):
@@ -61,7 +61,7 @@ class Server:
 
     @contextmanager
     def _response(self, path, body):
-        with closing(HTTPConnection("127.0.0.1", self._port, timeout=ANSWER_SECONDS)) as connection:
+        with closing(HTTPConnection("127.0.0.1", self.port, timeout=ANSWER_SECONDS)) as connection:
             content = body if isinstance(body, bytes | None) else json.dumps(body)
             method = "GET" if body is None else "POST"
             connection.request(method, path, content, {"Content-Type": "application/json"})
@@ -94,9 +94,9 @@ class Server:
                         raise ConnectionError(event["error"])
                     yield from event["choices"][0]["token_ids"]
 
-    def on_ranks(self, method, *arguments):
-        """vLLM passes the arguments as strings."""
-        return self.post("/collective_rpc", {"method": method, "args": arguments})["results"]
+    def on_ranks(self, method):
+        """Each rank's result. vLLM turns all but lists and dicts into strings."""
+        return self.post("/collective_rpc", {"method": method})["results"]
 
     def metric(self, name):
         values = re.findall(rf"^vllm:{name}{{.*}} (\S+)$", self.request("/metrics")[1], re.M)

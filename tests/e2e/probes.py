@@ -1,12 +1,17 @@
 """Methods added to every worker, for `collective_rpc`. They return plain data."""
 
 import dataclasses
+import weakref
 import zlib
+from collections import Counter
+from unittest.mock import patch
 
 import torch
 from vllm.distributed.parallel_state import get_dp_group
 
+from benchmarks.counting import Work
 from vllm_ascend_sfa.attention.layer import AttentionLayer
+from vllm_ascend_sfa.device.kernel_mode import storages_of
 from vllm_ascend_sfa.indexer.layer import IndexerLayer
 from vllm_ascend_sfa.indexer.metadata import AscendSFAIndexerMetadataBuilder
 from vllm_ascend_sfa.paged.layer import CacheLayer
@@ -19,6 +24,21 @@ _POISON = 0xFF
 def _rows(layer):
     """A layer's planes side by side, as [slots, bytes per token]."""
     return torch.cat([plane.flatten(0, 1).view(torch.uint8) for plane in layer.kv_cache], 1).cpu()
+
+
+class _StepWork(Work):
+    """Takes what derives from the runner's device buffers for the device's, and the rest not."""
+
+    def __init__(self, on_device):
+        super().__init__()
+        self._device = weakref.WeakSet(storages_of(on_device))
+
+    def is_host(self, inputs):
+        return self._device.isdisjoint(inputs)
+
+    def note_results(self, results, on_host):
+        if not on_host:
+            self._device |= results
 
 
 class WorkerProbes:
@@ -99,7 +119,37 @@ class WorkerProbes:
     def draft_rows_marked_as_padding(self):
         """The mask that vLLM hands the MoE in a later draft step under PCP."""
         speculator = self.model_runner.speculator
-        return speculator.pcp_manager.get_draft_input_buffers(speculator.input_buffers, 1)[1].tolist()
+        return speculator.pcp_manager.get_draft_input_buffers(speculator.input_buffers, 1)[
+            1
+        ].tolist()
+
+    def count_steps(self):
+        """Start counting the work of each step. `counted_steps` ends it."""
+        runner, self._steps = self.model_runner, []
+        state = (runner.input_buffers, runner.req_states, runner.block_tables)
+        seeds = [getattr(each, "gpu", each) for part in state for each in vars(part).values()]
+        work = _StepWork([*seeds, *runner.model.parameters()])
+
+        def counted(call, starts_step):
+            def run(*args, **kwargs):
+                if starts_step:
+                    work.launches, work.syncs = Counter(), []
+                    self._steps.append((work.launches, work.syncs))
+                with work.counting():
+                    return call(*args, **kwargs)
+
+            return run
+
+        runner.execute_model = counted(runner.execute_model, starts_step=True)
+        runner.sample_tokens = counted(runner.sample_tokens, starts_step=False)
+        # The host's one way to wait, other than by reading.
+        self._waits = patch.object(torch.Event, "synchronize", lambda _: work.syncs.append("event"))
+        self._waits.start()
+
+    def counted_steps(self):
+        del self.model_runner.execute_model, self.model_runner.sample_tokens
+        self._waits.stop()
+        return [(dict(launches), syncs) for launches, syncs in self._steps]
 
     def record_picks(self):
         """Start keeping the top-k of every eager step."""
