@@ -3,6 +3,7 @@
 import pytest
 
 from tests.e2e.engines import (
+    ON_CPU,
     assert_matches_transformers,
     config_of,
     engine,
@@ -10,7 +11,7 @@ from tests.e2e.engines import (
     replays,
     standard_prompts,
 )
-from vllm_ascend_sfa.accuracy.recording import NEW_TOKENS, make_prompts
+from vllm_ascend_sfa.accuracy.recording import NEW_TOKENS, make_prompts, run_engine
 
 V32, GLM = "deepseek_v32", "glm_moe_dsa"
 LAYOUTS = {
@@ -63,3 +64,20 @@ def test_the_main_cache_is_sharded_and_the_indexer_cache_is_whole(llm):
         assert set(rank.values()) == {capacity * 576 * value_bytes // dcp_size}
     for rank in llm.collective_rpc("cache_bytes", args=("indexer",)):
         assert set(rank.values()) == {capacity * 128 * value_bytes}
+
+
+@pytest.mark.skipif(not ON_CPU, reason="a card's replay hides its launches")
+def test_a_steady_step_waits_once_and_exchanges_once_a_layer(llm):
+    config = config_of(llm)
+    parallel, layers = config.parallel_config, config.model_config.hf_config.num_hidden_layers
+    llm.collective_rpc("count_steps")
+    run_engine(llm, make_prompts([130]), new_tokens=6, prompt_logprobs=False)
+    for steps in llm.collective_rpc("counted_steps"):
+        steady = steps[2:5]
+        assert {sync for _, syncs in steady for sync in syncs} <= {"event"}
+        assert sum(len(syncs) for _, syncs in steps) <= len(steps)
+        for launches, _ in steady:
+            assert launches["topk"] >= layers
+            if not parallel.enable_expert_parallel:  # whose reduce-scatter is an exchange in gloo
+                sharded = parallel.decode_context_parallel_size > 1
+                assert launches.get("alltoall_base_", 0) == layers * sharded
