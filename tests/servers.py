@@ -57,7 +57,7 @@ class Server:
     def assert_ends(self):
         """By itself, within a minute, and with no process left."""
         ended = wait_for(lambda: not self.processes(), END_SECONDS)
-        assert ended, f"{self.processes()}\n{self.log}"
+        assert ended, f"{self.processes()}\n{self.log[-5000:]}"
 
     @contextmanager
     def _response(self, path, body):

@@ -49,7 +49,7 @@ def build(clone):
 def install(tools, source, constraints):
     into = ["--python", tools / "python"]
     run(UV, "pip", "uninstall", *into, PACKAGE)
-    run(UV, "pip", "install", *into, "--compile-bytecode", "--constraint", constraints, source)
+    run(UV, "pip", "install", *into, "--constraint", constraints, source)
     origin = run(tools / "python", "-c", "import vllm_ascend_sfa as it; print(it.__file__)")
     assert Path(origin).is_relative_to(tools.parent), origin
 
@@ -78,9 +78,9 @@ def main(scratch):
     sdist, wheel = build(clone)
     run(UV, "venv", "--python", sys.executable, tools.parent)
     sources = {"wheel": wheel, "sdist": sdist, "git": f"git+{clone.as_uri()}"}
-    for name in sys.argv[1:] or sources:
+    for name, source in sources.items():
         for step, arguments in (
-            (install, (sources[name], clone / "constraints.txt")),
+            (install, (source, clone / "constraints.txt")),
             (check, ()),
             (serve, ()),
         ):

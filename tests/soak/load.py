@@ -25,8 +25,8 @@ ENGINE_ARGS = {
     "max_num_seqs": CLIENTS,
     "max_num_batched_tokens": 512,
     "block_size": 16,
-    # 2,304 tokens: room for the long request, or for a third of what the clients ask at once.
-    "num_gpu_blocks_override": 72,
+    # Blocks of 32 tokens: room for the long request, or a third of what the clients ask at once.
+    "num_gpu_blocks_override": 68,
     "worker_extension_cls": "tests.e2e.probes.WorkerProbes",
 }
 _WARM_UP_SHARE = 0.25

@@ -36,7 +36,8 @@ def overridden():
 
 def replaced():
     yield from (f"{kernels.RUNNER_PACKAGE}.{name}" for name in kernels.FUNCTIONS | kernels.METHODS)
-    yield from shims.OPTION_REPLACEMENTS | shims.REGISTRY_REPLACEMENTS
+    for name in (name for name in vars(shims) if name.endswith("_REPLACEMENTS")):
+        yield from getattr(shims, name)
     yield from (*shims.replacements(CpuDevice()), *shims.planning_replacements({}))
 
 

@@ -16,6 +16,7 @@ _REQUIRED_VALUES = {
     "kv_lora_rank": LATENT_WIDTH,
     "qk_rope_head_dim": ROPE_WIDTH,
     "index_head_dim": INDEXER_WIDTH,
+    "hidden_act": "silu",
     "topk_method": "noaux_tc",
     "scoring_func": "sigmoid",
     "llama_4_scaling": None,

@@ -25,6 +25,13 @@ OPTION_REPLACEMENTS = {
     ),
 }
 
+# Made only in the HTTP server's process.
+SERVER_REPLACEMENTS = {
+    # At Ctrl-C vLLM cancels its output task just before that would tell open requests that the
+    # engine has gone, and then waits for them without end. Left alone, the task ends by itself.
+    "vllm.v1.engine.async_llm.cancel_task_threadsafe": lambda task: None,
+}
+
 
 def _rebind_in_vllm(pairs: Iterable[tuple[Any, Any]]) -> None:
     """Point the copies that `from module import kernel` has made at their replacements."""
@@ -83,6 +90,8 @@ def install_shims(device: Device) -> None:
 
 def install_option_shims() -> None:
     _assign(OPTION_REPLACEMENTS)
+    if "vllm.entrypoints.launchers.launcher" in sys.modules:
+        _assign(SERVER_REPLACEMENTS)
 
 
 def install_shared_core_shims() -> None:

@@ -44,6 +44,7 @@ def test_another_architecture_is_refused_by_name(config_with, monkeypatch):
         ("kv_lora_rank", 256),
         ("qk_rope_head_dim", 32),
         ("index_head_dim", 64),
+        ("hidden_act", "SiLU"),
         ("scoring_func", "softmax"),
         ("topk_method", "greedy"),
     ],

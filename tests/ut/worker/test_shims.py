@@ -9,6 +9,7 @@ from vllm_ascend_sfa.device.cpu import CpuDevice
 from vllm_ascend_sfa.worker.shims import (
     OPTION_REPLACEMENTS,
     REGISTRY_REPLACEMENTS,
+    SERVER_REPLACEMENTS,
     SHARED_CORE_REPLACEMENTS,
     install_shims,
     planning_replacements,
@@ -82,6 +83,7 @@ def test_the_list_of_shims_is_pinned():
         "vllm.engine.arg_utils.resolve_kv_cache_dtype_string",
         "transformers:PreTrainedConfig._dict_from_json_file",
     }
+    assert set(SERVER_REPLACEMENTS) == {"vllm.v1.engine.async_llm.cancel_task_threadsafe"}
     assert set(REGISTRY_REPLACEMENTS) == {"vllm.triton_utils.dispatcher._rebind_impls"}
     assert set(planning_replacements({"TP": None})) == {
         "vllm.distributed.parallel_state._TP",
