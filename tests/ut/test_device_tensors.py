@@ -29,6 +29,7 @@ from vllm_ascend_sfa.device import current_device
 from vllm_ascend_sfa.device.kernel_mode import KernelMode
 from vllm_ascend_sfa.indexer.metadata import AscendSFAIndexerMetadataBuilder
 from vllm_ascend_sfa.layers import register_layers
+from vllm_ascend_sfa.layers.operators import operators_for
 from vllm_ascend_sfa.ops.merge import merge_partials
 from vllm_ascend_sfa.ops.selection import portable_operators
 from vllm_ascend_sfa.paged.layer import cache_spec
@@ -116,8 +117,8 @@ def source(request, monkeypatch):
     if request.param == "portable":
         yield request.param
         return
-    monkeypatch.setattr(type(current_device()), "chip", lambda self: "A3")
-    with vendor_operators():
+    monkeypatch.setattr(type(current_device()), "chip", lambda self: "950")
+    with vendor_operators("950"):
         yield request.param
 
 
@@ -129,6 +130,9 @@ def build_model(one_rank, monkeypatch):
     register_layers()
 
     def build(config):
+        # Probes replay a CPU graph, which cannot be captured while meta is the default device.
+        for layer in range(config.model_config.hf_text_config.num_hidden_layers):
+            operators_for(config, layer)
         dtype = config.model_config.dtype
         with set_current_vllm_config(config), set_default_torch_dtype(dtype), META:
             return initialize_model(config)
@@ -137,18 +141,20 @@ def build_model(one_rank, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("architecture", "cache_dtype"), [("deepseek_v32", "auto"), ("glm_moe_dsa", "int8")]
+    ("architecture", "cache_dtype", "windows"),
+    [("deepseek_v32", "auto", [0]), ("glm_moe_dsa", "int8", [0]), ("deepseek_v32", "fp8", [0, 99])],
 )
 @torch.inference_mode()
 @torch.compiler.set_stance("force_eager")
 def test_the_model_runs_prefill_and_decode(
-    make_config, checkpoint, build_model, source, architecture, cache_dtype
+    make_config, checkpoint, build_model, source, architecture, cache_dtype, windows
 ):
     config = make_config(
         checkpoint(architecture, num_layers=2, mtp=True),
         dtype="bfloat16",
         kv_cache_dtype=cache_dtype,
         attention_config={"indexer_kv_dtype": cache_dtype},
+        additional_config={"max_attention_window": windows},
     )
     model = build_model(config)
     assert all(tensor.is_meta for tensor in (*model.parameters(), *model.buffers()))
@@ -158,7 +164,7 @@ def test_the_model_runs_prefill_and_decode(
         if hasattr(layer, "spec")
     }
     specs = {isinstance(layer, AttentionLayer): layer.spec for layer in caches.values()}
-    assert [spec.format.quantised for spec in specs.values()] == [cache_dtype == "int8"] * 2
+    assert [spec.format.quantised for spec in specs.values()] == [cache_dtype != "auto"] * 2
     for layer in caches.values():
         layer.bind_kv_cache(cache_memory(layer.spec))
 
@@ -174,6 +180,8 @@ def test_the_model_runs_prefill_and_decode(
         expected = {"portable": {"topk", "silu"}, "ascend": {"npu_grouped_matmul"}}[source]
         assert expected <= rules.launched
         assert any("lightning_indexer" in name for name in rules.launched) == (source == "ascend")
+        assert any("flash_attention" in name for name in rules.launched) == (source == "ascend")
+        assert ("topk" in rules.launched) == (source == "portable" or any(windows))
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.int8])

@@ -19,6 +19,8 @@ from vllm_ascend_sfa.plugin import register_cache_dtypes, register_platform
 
 VARIABLE = "VLLM_ASCEND_SFA_DEVICE"
 OURS = "vllm_ascend_sfa.platform.AscendSFAPlatform"
+# Collecting while vLLM is imported, and again at exit, would take a third of the time.
+NO_GC = "import atexit, gc; gc.disable(); atexit.register(gc.freeze)"
 CUDA = "vllm.platforms.cuda.CudaPlatform"
 
 
@@ -158,7 +160,7 @@ def test_the_variable_is_not_silently_overruled_by_vllms_own_target(machine, mon
 
 
 def test_a_wrong_value_stops_vllm_with_our_error():
-    command = [sys.executable, "-c", "from vllm import EngineArgs; EngineArgs()"]
+    command = [sys.executable, "-c", f"{NO_GC}; from vllm import EngineArgs; EngineArgs()"]
     env = os.environ | {VARIABLE: "gpu"}
     run = subprocess.run(command, env=env, capture_output=True, text=True, timeout=300)
     assert run.returncode == 1
@@ -210,7 +212,7 @@ def test_on_other_hardware_nothing_that_could_change_vllm_is_even_imported(machi
     machine.add_plugin("other", "'other.Other'")
     (tmp_path / "other.py").write_text(OTHER_HARDWARE)
     env = os.environ | {"PYTHONPATH": os.pathsep.join([sys.path[0], str(tmp_path)])}
-    hide_npu = "import sys; sys.modules['torch_npu'] = None"
+    hide_npu = f"{NO_GC}; import sys; sys.modules['torch_npu'] = None"
     output = subprocess.check_output([sys.executable, "-c", hide_npu + LOAD_PLUGINS], env=env)
     *_, platform, modules = output.decode().replace("vllm_ascend_sfa.", "").splitlines()
     assert (platform, modules) == ("Other False", "discovery errors log plugin")
