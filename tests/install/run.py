@@ -70,7 +70,9 @@ def serve(tools):
 
 def main(scratch):
     os.chdir(scratch)
-    os.environ.pop("PYTHONPATH", None)
+    # The checkout must stay out of sight, and vLLM be compiled once and not by every rank.
+    for name in ("PYTHONPATH", "PYTHONDONTWRITEBYTECODE"):
+        os.environ.pop(name, None)
     os.environ.update(LOCAL_ENVIRONMENT)
     use_pips_index()
     clone, tools = scratch / "clone", scratch / "environment" / "bin"
