@@ -21,7 +21,7 @@ demo: install
 test: test-ut test-kernels test-e2e
 
 test-ut: install
-	"$(BIN)/python" -m pytest tests/ut
+	"$(BIN)/python" -m pytest tests/ut -n 2 --dist loadfile
 
 test-kernels: install
 	"$(BIN)/python" -m pytest tests/kernels

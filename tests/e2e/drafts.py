@@ -30,7 +30,9 @@ def run_with_drafts(llm, prompts=None):
                 continue
             if tuple(tokens) not in drafts:
                 for step in range(DRAFT_STEPS):
-                    accepted[step] += tokens + proposal[: step + 1] == text[: len(tokens) + step + 1]
+                    accepted[step] += (
+                        tokens + proposal[: step + 1] == text[: len(tokens) + step + 1]
+                    )
             assert drafts.setdefault(tuple(tokens), proposal) == proposal, "ranks disagree"
             if logits is not None:
                 first_logits[tuple(tokens)] = torch.tensor(logits)

@@ -72,11 +72,15 @@ def _assert_samples_follow_the_target(llm, samples=240, choices=2, temperature=1
     reference = Reference(config_of(llm).model_config.model)
     chances = {(): 1.0}
     for _ in range(3):
-        best = {path: reference.run([*prompt, *path]).logprobs[-1].topk(choices) for path in chances}
+        best = {
+            path: reference.run([*prompt, *path]).logprobs[-1].topk(choices) for path in chances
+        }
         chances = {
             (*path, int(token)): chances[path] * float(chance)
             for path, top in best.items()
-            for token, chance in zip(top.indices, (top.values / temperature).softmax(0), strict=True)
+            for token, chance in zip(
+                top.indices, (top.values / temperature).softmax(0), strict=True
+            )
         }
 
     # Drafts are only proposed while the answer has room for them.

@@ -18,7 +18,9 @@ from vllm_ascend_sfa.accuracy.recording import make_prompts
 
 
 def _caches(llm, kind):
-    return sorted(each for rank in llm.collective_rpc("cache_formats", args=(kind,)) for each in rank)
+    return sorted(
+        each for rank in llm.collective_rpc("cache_formats", args=(kind,)) for each in rank
+    )
 
 
 @pytest.mark.parametrize("split", ["4,4", "3,2,3"], ids=["two", "through-a-stage-without-indexer"])

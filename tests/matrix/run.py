@@ -69,7 +69,9 @@ def table(results):
         return f"| {' | '.join(marks)} |\n"
 
     rows = [[*row.values(), result] for row, result in results]
-    return line([*FACTORS, "Result"]) + "|---" * (len(FACTORS) + 1) + "|\n" + "".join(map(line, rows))
+    return (
+        line([*FACTORS, "Result"]) + "|---" * (len(FACTORS) + 1) + "|\n" + "".join(map(line, rows))
+    )
 
 
 def main():

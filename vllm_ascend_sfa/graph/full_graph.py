@@ -14,7 +14,11 @@ class FullGraph:
     """Captures `forward` once, or once for each context bucket if it froze a context bound."""
 
     def __init__(
-        self, new_graph: Callable[[], DeviceGraph], forward: Callable[[], None], max_context: int
+        self,
+        new_graph: Callable[[], DeviceGraph],
+        forward: Callable[[], None],
+        max_context: int,
+        buckets: bool = True,
     ) -> None:
         self.replays = 0
         self._variants: list[CapturedGraph] = []
@@ -25,7 +29,7 @@ class FullGraph:
                 forward()
             self._variants.insert(0, graph)
             bucket //= _BUCKET_RATIO
-            if not graph.bucket_owners or bucket < _SMALLEST_BUCKET:
+            if not (buckets and graph.bucket_owners) or bucket < _SMALLEST_BUCKET:
                 break
 
     def replay(self) -> None:

@@ -14,6 +14,7 @@ from vllm.v1.worker.gpu.spec_decode.autoregressive.cudagraph_utils import Specul
 
 from vllm_ascend_sfa.device import current_device
 from vllm_ascend_sfa.graph.full_graph import FullGraph
+from vllm_ascend_sfa.options.additional import splits_selection
 
 
 class _DeviceCapture(CudaGraphManager):
@@ -21,12 +22,18 @@ class _DeviceCapture(CudaGraphManager):
     def capture(
         self, create_forward_fn: Callable[..., Any], progress_bar_desc: str = "", stream: Any = None
     ) -> None:
-        max_context = self.vllm_config.model_config.max_model_len
+        config = self.vllm_config
+        max_context = config.model_config.max_model_len
+        # Ranks with different contexts would replay different graphs, and HCCL does not document
+        # that the collectives of such graphs meet.
+        buckets = config.parallel_config.data_parallel_size == 1 and not splits_selection(config)
         for shape in self._capture_descs.get(CUDAGraphMode.FULL, ()):
             # An eager run creates the output buffers and the communicators outside the capture.
             create_forward_fn(shape)(CUDAGraphMode.NONE)
             forward = partial(create_forward_fn(shape), CUDAGraphMode.FULL)
-            self.graphs[shape] = FullGraph(current_device().new_graph, forward, max_context)
+            self.graphs[shape] = FullGraph(
+                current_device().new_graph, forward, max_context, buckets
+            )
         self._graphs_captured = True
 
 
@@ -41,6 +48,5 @@ class DraftGraphManager(SpeculatorCudaGraphManager, _DeviceCapture):
     def capture(  # type: ignore[override]
         self, forward: Any, state: Any, inputs: Any, tables: Any, *args: Any, **kwargs: Any
     ) -> None:
-        super().capture(
-            forward, state, *(self.capture_buffers or (inputs, tables)), *args, **kwargs
-        )
+        buffers = self.capture_buffers or (inputs, tables)
+        super().capture(forward, state, *buffers, *args, **kwargs)  # type: ignore[call-arg]

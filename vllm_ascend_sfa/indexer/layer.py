@@ -21,6 +21,7 @@ from vllm_ascend_sfa.paged.layer import CacheLayer, cache_spec, rows_for_slots
 
 class IndexerLayer(CacheLayer):
     backend = AscendSFAIndexerBackend
+    rotation: torch.Tensor
 
     def __init__(self, name: str, config: VllmConfig, ops: Operators) -> None:
         layout = ReplicatedLayout(
@@ -44,7 +45,7 @@ class IndexerLayer(CacheLayer):
     ) -> None:
         """Store key [T, 128], and fill out [T, K] from `own_queries` [.., N, 128] and weights."""
         if self.spec.format.quantised:
-            query, key = (linear(x, self.rotation).to(half_dtype(x.dtype)) for x in (query, key))
+            query, key = self._rotated(query), self._rotated(key)
         step: AscendSFAIndexerMetadata | None = self.step_metadata()
         if step is None:
             return
@@ -59,6 +60,9 @@ class IndexerLayer(CacheLayer):
         rows = step.share.gathered_rows
         torch.index_select(get_tp_group().all_gather(padded, dim=0), 0, rows, out=out[: len(rows)])
         out[len(rows) :].fill_(-1)
+
+    def _rotated(self, x: torch.Tensor) -> torch.Tensor:
+        return linear(x, self.rotation).to(half_dtype(x.dtype))
 
     def _select(
         self,

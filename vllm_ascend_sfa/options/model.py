@@ -48,7 +48,7 @@ _SIZES_OR_NULL = {
 def read_model_config(path: str | PathLike[str]) -> dict[str, Any]:
     """config.json. transformers computes with its sizes before `check_model` can see them."""
     settings = read_object(path)
-    if settings.get("architectures") in ([name] for name in ARCHITECTURES):
+    if settings.get("architectures") in [[name] for name in ARCHITECTURES]:
         _check_values(settings)
     return settings
 

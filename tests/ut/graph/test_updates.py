@@ -57,19 +57,22 @@ def test_a_launch_after_a_failed_capture_runs_eagerly():
 
 
 @pytest.mark.parametrize(
-    ("graph_class", "captures", "bounds"),
+    ("graph_class", "buckets", "captures", "bounds"),
     [
-        (CpuGraph, 1, [16384, 5, 1024, 1025, 4096, 4097]),
-        (GraphWithoutChains, 3, [16384, 1024, 1024, 4096, 4096, 16384]),
+        (CpuGraph, True, 1, [16384, 5, 1024, 1025, 4096, 4097]),
+        (GraphWithoutChains, True, 3, [16384, 1024, 1024, 4096, 4096, 16384]),
+        (GraphWithoutChains, False, 1, [16384] * 6),
     ],
 )
-def test_a_chain_gets_the_live_bound_or_the_smallest_bucket_above_it(graph_class, captures, bounds):
+def test_a_chain_gets_the_live_bound_or_the_smallest_bucket_above_it(
+    graph_class, buckets, captures, bounds
+):
     owner, out, forwards = Owner(), torch.zeros(1), []
 
     def forward():
         forwards.append(launch_within_context(owner, store_bound, out, context_bounds=[1]))
 
-    graph = FullGraph(lambda: graph_class({}), forward, max_context=16384)
+    graph = FullGraph(lambda: graph_class({}), forward, max_context=16384, buckets=buckets)
     for context, bound in zip([16384, 5, 1024, 1025, 4096, 4097], bounds, strict=True):
         owner.host = {"context_bounds": [context]}
         graph.replay()

@@ -42,7 +42,9 @@ def select_topk(
         table = batch.block_table[requests]
         later_queries = torch.arange(run.query_len - 1, -1, -1, dtype=out.dtype, device=out.device)
         visible = (batch.key_lens[requests, None] - later_queries).unsqueeze(-1)
-        rows = min(tile // max(context, 1), tile // (query.shape[1] * _KEYS_PER_PRODUCT))
+        rows = tile // (query.shape[1] * _KEYS_PER_PRODUCT)
+        scored = context if window is None else min(context, window + rows + cache[0].shape[1])
+        rows = min(rows, tile // max(scored, 1))
         # Each request of a panel also brings at least one block of its own keys.
         rows = min(rows, tile // cache[0][0].numel() * run.query_len)
         for panel in _panels(run, max(rows, 1)):
