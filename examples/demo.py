@@ -33,6 +33,7 @@ ENGINE_FLAGS = [
     "--max-model-len=1024",
     "--max-num-seqs=4",
     "--max-num-batched-tokens=512",
+    "--kv-cache-memory-bytes=32M",
 ]
 SERVER_ENVIRONMENT = LOCAL_ENVIRONMENT | {
     # Opens /collective_rpc, which tells the device and the graph replays.
@@ -65,8 +66,8 @@ def main() -> int:
         # The module behind the `vllm` command, from this interpreter's environment.
         command = [sys.executable, "-P", "-m", "vllm.entrypoints.cli.main", "serve", str(model)]
         command += [f"--served-model-name={MODEL_NAME}", "--host=127.0.0.1", f"--port={port}"]
-        # vLLM leaves its sockets behind when it is interrupted.
-        environment = SERVER_ENVIRONMENT | {"VLLM_RPC_BASE_PATH": scratch}
+        # vLLM leaves sockets and other temporary files behind.
+        environment = SERVER_ENVIRONMENT | {"TMPDIR": scratch}
         print("Starting: vllm serve", MODEL_NAME, *ENGINE_FLAGS, flush=True)
         try:
             with process_group(command + ENGINE_FLAGS, log, environment) as server:

@@ -22,7 +22,7 @@ MTP = '--speculative-config={"method":"mtp","num_speculative_tokens":3}'
 
 @pytest.fixture
 def run(tmp_path_factory):
-    """Runs a command, and requires that it leaves no directory and no process behind.
+    """Runs a command, and requires that it leaves no file and no process behind.
 
     `watch` is called with its processes from time to time, and returns True to press Ctrl-C.
     """
@@ -30,9 +30,10 @@ def run(tmp_path_factory):
     scratch = tmp_path_factory.mktemp("t")
 
     def processes():
-        found = psutil.process_iter(["environ"])
         return [
-            each for each in found if (each.info["environ"] or {}).get("TMPDIR") == str(scratch)
+            process
+            for process in psutil.process_iter(["environ"])
+            if Path((process.info["environ"] or {}).get("TMPDIR", "")).is_relative_to(scratch)
         ]
 
     def run(*command, watch=None):
@@ -41,7 +42,8 @@ def run(tmp_path_factory):
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
             text=True,
-            env=os.environ | {"TMPDIR": str(scratch)},
+            # Otherwise a worker's title overwrites the environment by which it is found.
+            env=os.environ | {"TMPDIR": str(scratch), "SPT_NOENV": "1"},
             # A shell ignores Ctrl-C in its background jobs, and children inherit that.
             preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
         )
@@ -53,7 +55,7 @@ def run(tmp_path_factory):
             time.sleep(1)
         stdout, stderr = process.communicate()
         assert not [each.cmdline() for each in processes()]
-        assert not [path for path in scratch.iterdir() if "sfa" in path.name or path.is_socket()]
+        assert not [path for path in scratch.iterdir() if "torchinductor" not in path.name]
         return subprocess.CompletedProcess(command, process.returncode, stdout, stderr)
 
     return run

@@ -29,9 +29,8 @@ def run_in_child(job: Callable[[], _Result], verbose: bool) -> _Result:
         result, log = Path(scratch, "result"), Path(scratch, "log")
         Path(scratch, "job").write_bytes(pickle.dumps(job))
         command = [sys.executable, "-P", "-m", __name__, scratch]
-        # vLLM leaves its sockets behind when it is interrupted.
-        environment = {"VLLM_RPC_BASE_PATH": scratch}
-        with process_group(command, None if verbose else log, environment) as child:
+        # vLLM leaves sockets and other temporary files behind.
+        with process_group(command, None if verbose else log, {"TMPDIR": scratch}) as child:
             stopped = f"the engine stopped with status {child.wait()}"
         if result.exists():
             refusal, outcome = pickle.loads(result.read_bytes())

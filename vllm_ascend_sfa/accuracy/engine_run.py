@@ -2,6 +2,7 @@
 
 import asyncio
 import gc
+import importlib
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -10,6 +11,8 @@ from typing import Any
 from vllm_ascend_sfa.accuracy.precision import Precision
 from vllm_ascend_sfa.accuracy.recording import Recording, greedy_sampling, record
 from vllm_ascend_sfa.accuracy.report import Row, verdict
+
+_WORKER_MODULES = ("vllm_ascend_sfa.worker.worker", "vllm.model_executor.models.deepseek_mtp")
 
 
 @dataclass(frozen=True)
@@ -53,23 +56,27 @@ def run_prompts(
     args: Any, prompts: Sequence[list[int]], new_tokens: int, prompt_logprobs: bool = True
 ) -> EngineRun:
     """Start an engine from `vllm.AsyncEngineArgs`, answer greedily, and stop it."""
+    # Workers are forked, so they share these imports and need not search them for garbage.
+    for module in _WORKER_MODULES:
+        importlib.import_module(module)
     gc.collect()  # a forked worker would hang on closing the sockets of an earlier engine
+    gc.freeze()
     return asyncio.run(_run(args, prompts, greedy_sampling(new_tokens, prompt_logprobs)))
 
 
 async def _run(args: Any, prompts: Sequence[list[int]], sampling: Any) -> EngineRun:
-    # `vllm.LLM` has no data parallelism.
+    from vllm.inputs import tokens_input
     from vllm.v1.engine.async_llm import AsyncLLM
 
     from vllm_ascend_sfa.worker.report import describe_layout
 
+    # `vllm.LLM` has no data parallelism.
     llm = AsyncLLM.from_engine_args(args)
     config = llm.vllm_config
 
     async def answer(index: int, prompt: list[int]) -> Recording:
         rank = index % config.parallel_config.data_parallel_size
-        request = {"prompt_token_ids": prompt}
-        outputs = llm.generate(request, sampling, str(index), data_parallel_rank=rank)
+        outputs = llm.generate(tokens_input(prompt), sampling, str(index), data_parallel_rank=rank)
         return record([output async for output in outputs][-1])
 
     try:

@@ -18,6 +18,8 @@ from vllm_ascend_sfa.errors import ConfigurationError
 _QUESTIONS, _HOPS = 4, 32
 # The lookup model and its draft are always right in transformers.
 _LEAST_SHARE = 0.99
+# Enough for every request at once. A CPU takes longer to zero the usual gigabytes than to answer.
+_CPU_CACHE_BYTES = 128 << 20
 
 
 def check_tiny_models(architecture: str, flags: Sequence[str], verbose: bool) -> Outcome:
@@ -75,8 +77,11 @@ def _run_engines(
 
     def engine_args(model: str) -> Any:
         args = parse_engine_flags(models / model, flags)
+        on_cpu = current_platform.device_type == "cpu"
         if args.dtype == "auto":
-            args.dtype = "float32" if current_platform.device_type == "cpu" else "bfloat16"
+            args.dtype = "float32" if on_cpu else "bfloat16"
+        if on_cpu and not (args.kv_cache_memory_bytes or args.num_gpu_blocks_override):
+            args.kv_cache_memory_bytes = _CPU_CACHE_BYTES
         return args
 
     lookup_args = engine_args("lookup")
