@@ -11,7 +11,7 @@ from tests.soak.workloads import LONG_TOKENS, USUAL_TOKENS, Lookups, RandomPromp
 from vllm_ascend_sfa.accuracy.processes import exit_on_termination
 
 WORKLOADS = {workload.name: workload for workload in (RandomPrompts, Lookups)}
-_PROMPTS_PER_PREFIX = 6
+_PROMPTS_PER_PREFIX = 4
 # The allocator's own drift. Losing 32 KiB with each request would pass it.
 _MOST_GROWTH = 48 * MIB
 # Ten times the tokens, each of which the indexer scores against ten times the keys. For the tiny

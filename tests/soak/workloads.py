@@ -10,9 +10,10 @@ from vllm_ascend_sfa.accuracy.tiny_tokenizer import VOCAB_SIZE
 
 USUAL_TOKENS = 200
 LONG_TOKENS = 10 * USUAL_TOKENS
-ANSWER_TOKENS = 12
-# The length of each shared prefix, and how often it is asked for.
-PREFIXES = {16: 2, 110: 4, 180: 8, 260: 4, 420: 1}
+ANSWER_TOKENS = 8
+# The length of each shared prefix, and how often it is asked for. Blocks hold 32 tokens, so some
+# requests need another while they decode, and others leave little to compute after a prefix hit.
+PREFIXES = {22: 3, 118: 3, 192: 8, 256: 4, 406: 1}
 # In fp32 another batch moves a logprob by about 1e-5.
 NEAR_TIE = 1e-3
 
@@ -48,7 +49,7 @@ class RandomPrompts:
         for length, weight in PREFIXES.items():
             prefix = self._tokens(length)
             for _ in range(per_prefix):
-                prompt = prefix + self._tokens(self._random.randint(1, 24))
+                prompt = prefix + self._tokens(self._random.randint(1, 9))
                 cases.append(self._alone(server, prompt, weight))
         return cases
 
