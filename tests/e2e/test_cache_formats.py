@@ -57,10 +57,12 @@ def test_a_declared_fp8_cache_equals_the_flag(checkpoint, tmp_path):
     options = layout(tp=2, dcp=2) | {"attention_config": {"indexer_kv_dtype": "fp8"}}
 
     with engine(checkpoint(), kv_cache_dtype="fp8", **options) as llm:
-        asked = assert_matches_transformers(llm)
+        # Rounding depends on the batch, and which requests meet in a step depends on timing.
+        alone = standard_prompts(llm)[-1:]
+        asked = assert_matches_transformers(llm, alone)
         sizes = llm.collective_rpc("cache_bytes", args=("main",))
     with engine(declaring, **options) as llm:
         assert _formats(llm, "main") == _formats(llm, "indexer") == ["fp8"] * 3
         assert llm.collective_rpc("cache_bytes", args=("main",)) == sizes
         assert {rank["main_cache"] for rank in llm.collective_rpc("sfa_report")} == {"fp8"}
-        assert run_engine(llm, standard_prompts(llm)) == asked
+        assert run_engine(llm, alone) == asked

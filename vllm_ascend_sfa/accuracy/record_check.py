@@ -62,7 +62,7 @@ def compare_checkpoint(
     rows = [
         ("model", str(model)),
         *run.rows(),
-        ("recorded with", "; ".join(record.settings.values())),
+        ("recorded with", "; ".join(" ".join(each) for each in record.settings.items())),
         ("equal answers", f"{equal} of {len(run.recordings)}"),
         *report.rows(),
     ]
@@ -75,12 +75,13 @@ def compare_recordings(
     """Medians only, since neither engine can be made to follow the other through a near-tie."""
     errors = [_errors(*pair) for pair in zip(recorded, own, strict=True)]
     groups = {name: pool(errors, each) for name, each in median_ranges(index_topk).items()}
-    # Decoding has code of its own, and too few positions to move the other medians.
+    # Decoding has code of its own, and too few positions to move the other medians. Short requests
+    # are left out: a fault in selection spares them, while it ends the others' comparison early.
     groups["median while decoding"] = [
         error
         for request, each in zip(own, errors, strict=True)
         for position, error in each.items()
-        if position >= request.prompt_length
+        if position >= max(request.prompt_length, index_topk)
     ]
     medians = [Measure(name, median(group), tolerance) for name, group in groups.items() if group]
     stretch = worst_stretch(errors, _STRETCH_ALLOWANCE * tolerance)

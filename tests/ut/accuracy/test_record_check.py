@@ -53,6 +53,12 @@ def test_an_answer_that_is_noise_from_the_first_decode_step_fails():
     assert failures(own) == {"median while decoding"}
 
 
+def test_short_requests_do_not_outvote_a_long_one_that_decodes_wrongly():
+    short = Recording([1] * 17, 1, {p: {1: -1.0} for p in range(16)})
+    own = replace(changed(range(200, 215), {3: -0.1}), tokens=[1] * 201 + [3] * 15)
+    assert not compare_recordings([short, RECORDED], [short, own], TOP_K, 0.1).passed
+
+
 def test_the_default_tolerance_parts_rounding_from_a_fault(deepseek_directory):
     coarsest, (tokens,) = Precision("bfloat16", "int8", "int8"), make_prompts([230])
     engine = Reference(deepseek_directory, coarsest)
