@@ -70,6 +70,9 @@ def test_the_main_cache_is_sharded_and_the_indexer_cache_is_whole(llm):
 def test_a_steady_step_waits_once_and_exchanges_once_a_layer(llm):
     config = config_of(llm)
     parallel, layers = config.parallel_config, config.model_config.hf_config.num_hidden_layers
+    attention_exchanges = layers * (parallel.decode_context_parallel_size > 1)
+    # Under PCP all layers but the dense one end in a reduce-scatter, which is an exchange in gloo.
+    expert_exchanges = (layers - 1) * (parallel.prefill_context_parallel_size > 1)
     llm.collective_rpc("count_steps")
     run_engine(llm, make_prompts([130]), new_tokens=6, prompt_logprobs=False)
     for steps in llm.collective_rpc("counted_steps"):
@@ -78,6 +81,4 @@ def test_a_steady_step_waits_once_and_exchanges_once_a_layer(llm):
         assert sum(len(syncs) for _, syncs in steps) <= len(steps)
         for launches, _ in steady:
             assert launches["topk"] >= layers
-            if not parallel.enable_expert_parallel:  # whose reduce-scatter is an exchange in gloo
-                sharded = parallel.decode_context_parallel_size > 1
-                assert launches.get("alltoall_base_", 0) == layers * sharded
+            assert launches.get("alltoall_base_", 0) == attention_exchanges + expert_exchanges
