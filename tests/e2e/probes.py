@@ -117,11 +117,10 @@ class WorkerProbes:
         return self._drafts
 
     def draft_rows_marked_as_padding(self):
-        """The mask that vLLM hands the MoE in a later draft step under PCP."""
+        """The mask that vLLM hands the MoE in a later draft step: one row of each PCP rank."""
         speculator = self.model_runner.speculator
-        return speculator.pcp_manager.get_draft_input_buffers(speculator.input_buffers, 1)[
-            1
-        ].tolist()
+        _, mask = speculator.pcp_manager.get_draft_input_buffers(speculator.input_buffers, 1)[:2]
+        return mask.tolist()
 
     def count_steps(self):
         """Start counting the work of each step. `counted_steps` ends it."""

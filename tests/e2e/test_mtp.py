@@ -40,7 +40,7 @@ def test_scenario_10_replayed_drafts_equal_eager_ones(checkpoint, with_eager_dra
         assert min(draft_replays(llm)) > 0
         if parallel["prefill_context_parallel_size"] > 1:
             # Capture leaves this mask set for good. A MoE that obeyed it would draft differently.
-            assert llm.collective_rpc("draft_rows_marked_as_padding") == [[True], [True]]
+            assert llm.collective_rpc("draft_rows_marked_as_padding") == [[True] * 2] * 2
     if ON_CPU:
         assert run.drafts == with_eager_draft.drafts
         assert run.accepted == with_eager_draft.accepted
