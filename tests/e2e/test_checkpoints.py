@@ -92,20 +92,20 @@ def test_scenario_20_the_target_skips_the_rotation_and_the_draft_applies_it(chec
 
 @FP32_ONLY
 def test_scenario_21_each_whole_product_gets_quant_bias_once(checkpoint, tmp_path):
-    """Under DP, TP and EP, TP ranks divide o_proj's inputs, but the shared expert's tokens."""
+    """Under DP, TP and EP, where vLLM would otherwise divide the shared expert's tokens."""
     recipe = mixed({"*shared_experts*": STATIC, "model.layers.0.mlp.*": STATIC}, "glm5-w8a8")
     written = write_checkpoint(checkpoint(), tmp_path, recipe, scale_bits=True)
     weights = read_weights(written.dequantised)
     with engine(written.directory, **layout(dp=2, tp=2, ep=True), **PROBES) as llm:
         assert_matches_dequantised(llm, written)
-        for name, sharers in [
-            ("model.layers.1.self_attn.o_proj", 2),
-            ("model.layers.0.mlp.down_proj", 2),
-            ("model.layers.1.mlp.shared_experts.down_proj", 1),
-        ]:
+        for name in (
+            "model.layers.1.self_attn.o_proj",
+            "model.layers.0.mlp.down_proj",
+            "model.layers.1.mlp.shared_experts.down_proj",
+        ):
             weight = weights[f"{name}.weight"]
             expected = written.rounding[name](probe_input(weight.shape[1])) @ weight.T
             sizes, parts = zip(*llm.collective_rpc("linear_output", args=(name,)), strict=True)
-            assert sizes == (sharers,) * 4
-            for whole in torch.tensor(parts).unflatten(0, (-1, sharers)).sum(1):
+            assert sizes == (2,) * 4
+            for whole in torch.tensor(parts).unflatten(0, (-1, 2)).sum(1):
                 torch.testing.assert_close(whole, expected)

@@ -43,3 +43,12 @@ def test_scenarios_8_and_12_an_idle_rank_keeps_step_and_writes_nothing(llm):
     assert after[0] != before[0]
     (count,) = set(llm.collective_rpc("expert_collectives"))
     assert count > 0
+
+
+def test_a_step_of_one_token_reaches_every_tp_rank(checkpoint):
+    """vLLM's sequence-parallel MoE would leave all TP ranks but the first with a padding row."""
+    with engine(checkpoint(), **layout(dp=2, tp=2, ep=True)) as llm:
+        llm.ranks = [0]
+        for prompt in make_prompts([1, 140]):
+            assert_matches_transformers(llm, [prompt], new_tokens=6)
+        assert replays(llm) > 0

@@ -12,7 +12,8 @@ from vllm_ascend_sfa.accuracy.recording import make_prompts
 from vllm_ascend_sfa.accuracy.reference import Reference
 
 # Answers cross the top-k, a rank's share of a block, and a whole block of two ranks.
-PROMPTS = make_prompts([1, 7, 90, 122, 250, 387])
+# The last joins while others decode, so the scheduler pads its one token with placeholder drafts.
+PROMPTS = make_prompts([7, 387, 90, 122, 250, 1])
 SHARING = {"index_share_for_mtp_iteration": True}
 
 

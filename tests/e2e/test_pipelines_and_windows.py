@@ -67,3 +67,12 @@ def test_windows_under_dcp_reach_the_draft_layer(checkpoint):
     with engine(checkpoint(mtp=True), **layout(tp=2, dcp=2), **windows, **mtp()) as llm:
         assert _caches(llm, "main")[-1][::2] == [3, 150]
         assert_drafts_match_reference(llm, run_with_drafts(llm))
+
+
+def test_under_dcp_a_layer_that_reuses_topk_does_not_inherit_a_window(checkpoint):
+    """Layers 3 to 5 reuse the top-k of layer 2, and only 3 and 5 have a window."""
+    model = checkpoint("glm_moe_dsa", num_layers=8, index_topk_freq=4, index_skip_topk_offset=3)
+    windows = {"additional_config": {"max_attention_window": [1024, 40]}}
+    with engine(model, **layout(tp=2, dcp=2), **windows) as llm:
+        assert [window for *_, window in _caches(llm, "main")[::2]] == [None, 40] * 4
+        assert_matches_transformers(llm, make_prompts([300]))

@@ -7,7 +7,6 @@ copy each way that no graph can hold.
 import numpy as np
 import pytest
 import torch
-from torch._C import DispatchKey
 from torch.utils._pytree import tree_leaves
 from vllm.config import set_current_vllm_config
 from vllm.forward_context import set_forward_context
@@ -17,7 +16,7 @@ from vllm.platforms import current_platform
 from vllm.utils.torch_utils import set_default_torch_dtype
 from vllm.v1.attention.backend import CommonAttentionMetadata
 
-from tests.ut.device.npu_wheel_source import aten_kernels
+from tests.ut.device.npu_wheel_source import runs_on_npu
 from tests.vendor import vendor_operators
 from vllm_ascend_sfa.attention.dcp_prefill import gather_cache
 from vllm_ascend_sfa.attention.layer import AttentionLayer
@@ -62,18 +61,6 @@ class OnDevice(KernelMode):
         assert torch.float64 not in [t.dtype for t in outputs], f"{kernel} makes float64"
         assert kernel.namespace != "aten" or runs_on_npu(kernel), f"torch_npu lacks {kernel}"
         return result
-
-
-def runs_on_npu(kernel):
-    name = kernel.name().removeprefix("aten::")
-    if name in aten_kernels():
-        return aten_kernels()[name]
-    if kernel.has_kernel_for_dispatch_key(DispatchKey.CompositeExplicitAutograd):
-        return True
-    # torch builds such a kernel from the overload that writes into a given tensor.
-    built = kernel.has_kernel_for_dispatch_key(DispatchKey.CompositeExplicitAutogradNonFunctional)
-    written = [each for each in aten_kernels() if each.startswith(f"{kernel._opname.rstrip('_')}.")]
-    return built and (kernel.is_view or any("out" in e and aten_kernels()[e] for e in written))
 
 
 def on_device(*shape, dtype=torch.int32):

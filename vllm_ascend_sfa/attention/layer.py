@@ -13,7 +13,7 @@ from vllm_ascend_sfa.attention.dcp_decode import (
 from vllm_ascend_sfa.attention.dcp_prefill import gather_cache, gather_workspace_bytes
 from vllm_ascend_sfa.attention.metadata import AscendSFAMetadata
 from vllm_ascend_sfa.cache.batch import request_of_tokens
-from vllm_ascend_sfa.cache.formats import LATENT_WIDTH, ROPE_WIDTH
+from vllm_ascend_sfa.cache.formats import LATENT_WIDTH, ROPE_WIDTH, Planes
 from vllm_ascend_sfa.cache.layouts import ShardedLayout
 from vllm_ascend_sfa.ops.contract import Operators
 from vllm_ascend_sfa.options.formats import main_cache_format
@@ -23,6 +23,7 @@ from vllm_ascend_sfa.paged.per_forward import shared_result
 
 class AttentionLayer(CacheLayer):
     backend = AscendSFABackend
+    row_width = LATENT_WIDTH + ROPE_WIDTH
 
     def __init__(
         self, name: str, config: VllmConfig, ops: Operators, num_heads: int, scale: float
@@ -46,6 +47,10 @@ class AttentionLayer(CacheLayer):
             exchange_workspace_bytes(self._layout.dcp_size, max_decode_tokens, self.num_heads),
         )
 
+    def store(self, rows: torch.Tensor, slots: torch.Tensor, cache: Planes) -> None:
+        latent, rope = rows.split([LATENT_WIDTH, ROPE_WIDTH], -1)
+        self._ops.write_main(latent, rope, slots, cache)
+
     def forward(
         self,
         latent: torch.Tensor,
@@ -56,13 +61,12 @@ class AttentionLayer(CacheLayer):
     ) -> torch.Tensor:
         """Store new_rows [T, 576], then attend with latent [T, N, 512] and rope [T, N, 64].
 
-        `reused` says that the picks are the previous layer's.
+        `reused` says that the picks are an earlier layer's, less any outside this one's window.
         """
         step: AscendSFAMetadata | None = self.step_metadata()
         if step is None:
             return torch.zeros_like(latent)
-        rows = rows_for_slots(new_rows, step.slots).split([LATENT_WIDTH, ROPE_WIDTH], -1)
-        self._ops.write_main(rows[0], rows[1], step.slots, self.kv_cache)
+        self.store(rows_for_slots(new_rows, step.slots), step.slots, self.kv_cache)
 
         attend = self._ops.sparse_attention
         if self._layout.dcp_size == 1:
@@ -96,6 +100,8 @@ class AttentionLayer(CacheLayer):
             rank = get_dcp_group().rank_in_group
             return self._layout.picked_slots(step.batch.block_table, requests, picks, rank)
 
+        if reused and self.window:
+            return map_picks()  # not shared, since a later layer may see more
         return shared_result("shard slots", step, map_picks, renew=not reused)
 
     def _attend_in_shards(

@@ -15,6 +15,7 @@ from vllm_ascend_sfa.ops.portable import PORTABLE
 from vllm_ascend_sfa.ops.probes import GraphFactory, ProbeResult, probe_operator
 from vllm_ascend_sfa.ops.selection import choose_operator, portable_operators
 from vllm_ascend_sfa.ops.shapes import OperatorShapes
+from vllm_ascend_sfa.options.additional import PORTABLE_OPERATORS_KEY
 
 if TYPE_CHECKING:
     from vllm_ascend_sfa.device.npu import NpuDevice
@@ -44,7 +45,8 @@ def examine_npu(show: Show) -> bool:
         return False
     graphs_work = _test_graph(npu, device, show)
     new_graph = npu.new_graph if graphs_work else None
-    return _test_operators(npu.chip(), device, new_graph, show) and graphs_work
+    operators_work = _test_operators(npu.chip(), device, new_graph, show)
+    return _test_sampling(device, show) and operators_work and graphs_work
 
 
 def _test_graph(npu: "NpuDevice", device: torch.device, show: Show) -> bool:
@@ -95,18 +97,40 @@ def _test_operators(
         fp8 = replace(int8, main_c8=FP8, indexer_c8=FP8)
         tests += [(f"{name}, fp8", name, fp8) for name in PORTABLE if fp8.c8_dtype(name)]
 
-    to_force = []
+    to_force, all_checked = [], True
     for label, name, shapes in tests:
         source = choose_operator(name, shapes, chip, device, new_graph=new_graph).source
         result = probe_operator(name, shapes, chip, device, new_graph)
         show(label, f"{source:<10}{_verdict(result)}")
+        if result.portable_failed:
+            all_checked = False
         # What start-up already keeps portable needs no remedy.
-        if not result.passed and source != "portable":
+        elif not result.passed and source != "portable":
             to_force.append(name)
     if to_force:
-        option = json.dumps({"portable_operators": to_force}, separators=(",", ":"))
+        option = json.dumps({PORTABLE_OPERATORS_KEY: to_force}, separators=(",", ":"))
         show("remedy", f"serve with --additional-config '{option}'")
-    return not to_force
+    return all_checked and not to_force
+
+
+def _test_sampling(device: torch.device, show: Show) -> bool:
+    """The sampler's random numbers rely on integers that wrap around as a CPU's do."""
+    from vllm_ascend_sfa.worker.kernels.noise import acceptance_noise, gumbel_noise
+
+    def draw(where: torch.device) -> torch.Tensor:
+        seeds = torch.tensor([0, -1, 2**62 + 12345], device=where)
+        positions = torch.tensor([0, 7, 2**20], device=where)
+        noise = gumbel_noise(seeds, positions, 4096, use_fp64=False).flatten()
+        return torch.cat([noise, acceptance_noise(seeds, positions)]).cpu()
+
+    try:
+        if not torch.allclose(draw(device), draw(torch.device("cpu")), rtol=1e-2, atol=1e-2):
+            raise RuntimeError("its random numbers differ from the host's")
+    except RuntimeError as error:
+        show("sampling", f"FAILED: {error}. Only a temperature of 0 is safe")
+        return False
+    show("sampling", "passed")
+    return True
 
 
 def _verdict(result: ProbeResult) -> str:

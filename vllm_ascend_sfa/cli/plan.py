@@ -45,10 +45,9 @@ def main(arguments: list[str]) -> int:
     options, serve_arguments = parser.parse_known_args(arguments)
 
     # A plan is the same on any machine, and leaves alone any accelerator that is there.
-    os.environ |= {DEVICE_VARIABLE: "cpu", "HF_HUB_OFFLINE": "1"}
+    os.environ |= {DEVICE_VARIABLE: "cpu", "VLLM_PLUGINS": PLUGIN_NAME, "HF_HUB_OFFLINE": "1"}
     level = "ERROR" if options.suggest else "WARNING"  # every layout would repeat the warnings
-    defaults = {"VLLM_PLUGINS": PLUGIN_NAME, "VLLM_LOGGING_LEVEL": level}
-    for name, value in (LOCAL_ENVIRONMENT | defaults).items():
+    for name, value in (LOCAL_ENVIRONMENT | {"VLLM_LOGGING_LEVEL": level}).items():
         os.environ.setdefault(name, value)
     with redirect_stdout(sys.stderr):  # vLLM logs to standard output
         try:

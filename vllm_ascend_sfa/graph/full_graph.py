@@ -5,7 +5,7 @@ from collections.abc import Callable
 from vllm_ascend_sfa.device.base import DeviceGraph
 from vllm_ascend_sfa.graph.updates import CapturedGraph, update_full_graph_params
 
-# Graphs are scarce on an NPU, so buckets are wide: a replay scores at most four times its context.
+# Graphs are scarce on an NPU, so buckets are wide: each is four times the one before.
 _BUCKET_RATIO = 4
 _SMALLEST_BUCKET = 1024
 

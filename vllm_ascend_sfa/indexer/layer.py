@@ -7,7 +7,7 @@ from vllm.config import VllmConfig
 from vllm.distributed.parallel_state import get_tp_group
 from vllm.model_executor.models.utils import extract_layer_index
 
-from vllm_ascend_sfa.cache.formats import INDEXER_WIDTH, half_dtype
+from vllm_ascend_sfa.cache.formats import INDEXER_WIDTH, Planes, half_dtype
 from vllm_ascend_sfa.cache.layouts import ReplicatedLayout
 from vllm_ascend_sfa.graph.updates import launch_within_context
 from vllm_ascend_sfa.indexer.backend import AscendSFAIndexerBackend
@@ -21,6 +21,7 @@ from vllm_ascend_sfa.paged.layer import CacheLayer, cache_spec, rows_for_slots
 
 class IndexerLayer(CacheLayer):
     backend = AscendSFAIndexerBackend
+    row_width = INDEXER_WIDTH
     rotation: torch.Tensor
 
     def __init__(self, name: str, config: VllmConfig, ops: Operators) -> None:
@@ -40,6 +41,9 @@ class IndexerLayer(CacheLayer):
             return rows
         return rows.index_select(0, step.share.tokens)
 
+    def store(self, rows: torch.Tensor, slots: torch.Tensor, cache: Planes) -> None:
+        self._ops.write_indexer(rows, slots, cache)
+
     def forward(
         self, query: torch.Tensor, key: torch.Tensor, weights: torch.Tensor, out: torch.Tensor
     ) -> None:
@@ -49,7 +53,7 @@ class IndexerLayer(CacheLayer):
         step: AscendSFAIndexerMetadata | None = self.step_metadata()
         if step is None:
             return
-        self._ops.write_indexer(rows_for_slots(key, step.slots), step.slots, self.kv_cache)
+        self.store(rows_for_slots(key, step.slots), step.slots, self.kv_cache)
         if step.share is None:
             self._select(query, weights, step, out)
             return

@@ -64,7 +64,6 @@ class SparseMLA(MultiHeadLatentAttentionWrapper):
 
         # A layer that reuses top-k finds the last indexer's picks still in this buffer.
         picks = self.topk_indices_buffer[:tokens]
-        reused = self.skip_topk and not self.mla_attn.window
         if not self.skip_topk:
             self._pick(hidden_states, low_rank_query, cos, sin, picks)
         elif window := self.mla_attn.window:
@@ -80,7 +79,7 @@ class SparseMLA(MultiHeadLatentAttentionWrapper):
         key_up, value_up = parts.kv_b_proj.weight.view(heads, -1, LATENT_WIDTH).split(
             [self._key_width, self._value_width], 1
         )
-        out = self.mla_attn(_per_head(query, key_up), query_rope, new_rows, picks, reused)
+        out = self.mla_attn(_per_head(query, key_up), query_rope, new_rows, picks, self.skip_topk)
         return parts.o_proj(_per_head(out, value_up.mT).reshape(tokens, -1))[0]
 
     def _rope_tables(self, positions: torch.Tensor) -> tuple[torch.Tensor, ...]:

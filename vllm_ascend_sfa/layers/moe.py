@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, Self
 import torch
 import torch.nn.functional as F
 from vllm.config import get_current_vllm_config
-from vllm.distributed.parallel_state import get_dp_group, get_ep_group, get_pcp_group
+from vllm.distributed.parallel_state import get_dp_group, get_pcp_group
 from vllm.forward_context import get_forward_context
 from vllm.model_executor.layers.fused_moe.unquantized_fused_moe_method import (
     UnquantizedFusedMoEMethod,
@@ -83,8 +83,6 @@ class RoutedExpertsMethod(UnquantizedFusedMoEMethod):
 
     def _exchange_groups(self) -> list[Any]:
         """The groups whose ranks hold other tokens than this one, and other expert weights."""
-        if self.moe.is_sequence_parallel:
-            return [get_ep_group()]
         # Without EP, vLLM has already gathered over PCP.
         groups = [get_pcp_group(), get_dp_group()] if self.moe.use_ep else [get_dp_group()]
         return [group for group in groups if group.world_size > 1]
@@ -94,7 +92,7 @@ class RoutedExpertsMethod(UnquantizedFusedMoEMethod):
         if self.moe.dp_size == 1:
             return own_tokens
         most = get_forward_context().dp_metadata.most
-        return -(-most // self.moe.sp_size) * (1 if self.moe.use_ep else self.moe.pcp_size)
+        return most * (1 if self.moe.use_ep else self.moe.pcp_size)
 
 
 def _local_ids(expert_map: torch.Tensor, experts: torch.Tensor, padded: bool) -> torch.Tensor:

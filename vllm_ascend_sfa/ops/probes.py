@@ -25,6 +25,8 @@ class Graph(Protocol):
 
 GraphFactory = Callable[[], Graph]
 
+_PORTABLE_STAGE = "the portable operator: "
+
 
 @dataclass(frozen=True)
 class ProbeResult:
@@ -34,6 +36,10 @@ class ProbeResult:
     detail: str
     ascend_seconds: float | None = None
     portable_seconds: float | None = None
+
+    @property
+    def portable_failed(self) -> bool:
+        return self.detail.startswith(_PORTABLE_STAGE)
 
 
 @torch.inference_mode()
@@ -53,7 +59,7 @@ def probe_operator(
         ascend = ascend_implementation(name, shapes)
         # Some operators write into their arguments, so each implementation gets its own.
         for case, twin in zip(*(probe_cases(name, shapes, device) for _ in range(2)), strict=True):
-            stage = "the portable operator: "
+            stage = _PORTABLE_STAGE
             expected, portable_seconds = _run(PORTABLE[name], twin, device)
             stage = ""
             actual, ascend_seconds = _run(ascend.run, case, device)

@@ -44,13 +44,6 @@ def configure(config: VllmConfig) -> None:
     if parallel.worker_cls == "auto":
         parallel.worker_cls = _WORKER
     parallel.disable_custom_all_reduce = True
-    # vLLM turns both on for GLM. The first widens q_b_proj, and PCP refuses the second.
-    if parallel.decode_context_parallel_size > 1 and (
-        parallel.dcp_q_replicate or parallel.dcp_comm_backend != "ag_rs"
-    ):
-        record.notice("dcp_q_replicate and dcp_comm_backend are ignored: DCP has one exchange.")
-    parallel.dcp_q_replicate = False
-    parallel.dcp_comm_backend = "ag_rs"
     config.kernel_config.enable_jit_warmup = False
 
 

@@ -7,7 +7,8 @@ from vllm.config import VllmConfig
 
 from vllm_ascend_sfa.errors import ConfigurationError
 
-KEYS = ("enable_dsa_cp", "indexer_kv_dtype_layers", "max_attention_window", "portable_operators")
+PORTABLE_OPERATORS_KEY = "portable_operators"
+KEYS = ("enable_dsa_cp", "indexer_kv_dtype_layers", "max_attention_window", PORTABLE_OPERATORS_KEY)
 
 # vllm-ascend's switches for the 8-bit caches.
 BOTH_C8, MAIN_C8, INDEXER_C8 = "enable_sparse_c8", "enable_sparse_sfa_c8", "enable_sparse_li_c8"

@@ -43,6 +43,7 @@ _SIZES_OR_NULL = {
     "index_topk_freq": (1, 512),
     "index_skip_topk_offset": (0, 512),
 }
+_SHARING_DEFAULTS = {"index_topk_freq": 1, "index_skip_topk_offset": 2}
 
 
 def read_model_config(path: str | PathLike[str]) -> dict[str, Any]:
@@ -50,6 +51,10 @@ def read_model_config(path: str | PathLike[str]) -> dict[str, Any]:
     settings = read_object(path)
     if settings.get("architectures") in [[name] for name in ARCHITECTURES]:
         _check_values(settings)
+        # transformers and the draft's model class take an absent key, but fail on a null.
+        for key in _SHARING_DEFAULTS:
+            if key in settings and settings[key] is None:
+                del settings[key]
     return settings
 
 
@@ -133,7 +138,7 @@ def _settle_topk_sharing(config: Any) -> None:
     vLLM reads the pattern, or the frequency and offset, and fails on a null. transformers reads
     `indexer_types`, which also tells which layers have no weights.
     """
-    for key, default in (("index_topk_freq", 1), ("index_skip_topk_offset", 2)):
+    for key, default in _SHARING_DEFAULTS.items():
         if getattr(config, key, None) is None:
             setattr(config, key, default)
 

@@ -5,6 +5,7 @@ from operator import attrgetter
 from vllm import envs
 from vllm.config import VllmConfig
 
+from vllm_ascend_sfa.device import current_device
 from vllm_ascend_sfa.errors import ConfigurationError
 
 # The vendor's paged operators take these block sizes.
@@ -67,6 +68,8 @@ def refuse_unsupported(config: VllmConfig) -> None:
     for option, (field, feature) in _MISSING_FEATURES.items():
         if attrgetter(field)(config):
             raise _missing(option, feature, "Leave it out")
+    if config.model_config.use_fp64_gumbel and current_device().chip():
+        raise _missing("--use-fp64-gumbel", "fp64 on an NPU", "Leave it out")
     if (transfer := config.kv_transfer_config) is not None:
         raise _missing(
             f"--kv-transfer-config ({transfer.kv_connector})",

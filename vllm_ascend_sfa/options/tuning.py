@@ -98,10 +98,24 @@ def _reset_vllm_tuning(config: VllmConfig) -> list[str]:
     if config.parallel_config.all2all_backend != _ALL2ALL_BACKEND:
         config.parallel_config.all2all_backend = _ALL2ALL_BACKEND
         names.append("--all2all-backend")
+    names += _reset_dcp_exchange(config)
     if (draft := config.speculative_config) is not None and draft.moe_backend is not None:
         draft.moe_backend = None
         names.append("speculative_config.moe_backend")
     return names
+
+
+def _reset_dcp_exchange(config: VllmConfig) -> list[str]:
+    """DCP has one exchange here. A replicated query would widen q_b_proj, and PCP refuses a2a."""
+    parallel = config.parallel_config
+    asked = {
+        "--dcp-q-replicate": parallel.dcp_q_replicate,
+        "--dcp-comm-backend": parallel.dcp_comm_backend not in (None, "ag_rs"),
+    }
+    parallel.dcp_q_replicate, parallel.dcp_comm_backend = False, "ag_rs"
+    if config.model_config.architecture == "GlmMoeDsaForCausalLM" and all(asked.values()):
+        return []  # vLLM's own choice
+    return [name for name, is_asked in asked.items() if is_asked]
 
 
 def _fields_but(section: Any, kept: str) -> list[str]:

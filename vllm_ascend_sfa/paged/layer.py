@@ -1,5 +1,6 @@
 """A paged cache that knows its own format and layout."""
 
+from abc import abstractmethod
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -44,6 +45,7 @@ def cache_spec(cache_format: CacheFormat, layout: CacheLayout) -> SparseCacheSpe
 
 class CacheLayer(nn.Module, AttentionLayerBase):
     backend: ClassVar[type[SparseBackend]]
+    row_width: ClassVar[int]
 
     def __init__(self, name: str, spec: SparseCacheSpec, config: VllmConfig) -> None:
         super().__init__()
@@ -64,6 +66,10 @@ class CacheLayer(nn.Module, AttentionLayerBase):
 
     def bind_kv_cache(self, kv_cache: torch.Tensor) -> None:
         self.kv_cache = self.spec.format.split(kv_cache, self.spec.block_size)
+
+    @abstractmethod
+    def store(self, rows: torch.Tensor, slots: torch.Tensor, cache: Planes) -> None:
+        """Write rows [T, row_width] into planes of this layer's format."""
 
     def pages(self) -> list[torch.Tensor]:
         """Each plane with one row for each scheduler block, replicas included."""

@@ -24,6 +24,9 @@ class AscendSFAPCPManager(PCPManager):
     short prefill, so ranks would disagree on the graph to replay and on the collectives to join.
     """
 
+    decode_len = 1
+    """A request's tokens in a decode step, drafts included."""
+
     def __init__(self, **kwargs: Any) -> None:
         super().__init__(**{**kwargs, "shard_decode_requests": False})
 
@@ -33,7 +36,9 @@ class AscendSFAPCPManager(PCPManager):
         chunks = 2 * self.pcp_world_size
         chunk_len = -(-num_scheduled_tokens // chunks)
         last_chunk_empty = (chunks - 1) * chunk_len >= num_scheduled_tokens
-        return ~is_prefilling | last_chunk_empty
+        # The scheduler pads a one-token prefill with placeholder drafts. A rank that held only
+        # those would take them for a decode.
+        return ~is_prefilling | last_chunk_empty | (num_scheduled_tokens <= self.decode_len)
 
     def prepare_draft_prefill(self, input_batch: Any, input_ids: torch.Tensor) -> None:
         """Every rank holds a batch of decodes whole, so the draft keeps its own inputs for it.

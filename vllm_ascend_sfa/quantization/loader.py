@@ -15,13 +15,9 @@ from vllm_ascend_sfa.log import logger
 from vllm_ascend_sfa.ops.matmul import linear
 from vllm_ascend_sfa.quantization.checkpoint import Checkpoint, Fp8Blocks
 from vllm_ascend_sfa.quantization.config import LOAD_FORMAT
+from vllm_ascend_sfa.quantization.files import INDEX, weight_files
 from vllm_ascend_sfa.quantization.manifest import ROTATION, Manifest
-from vllm_ascend_sfa.quantization.reading import (
-    Stream,
-    check_weight_files,
-    checked,
-    place_quantised,
-)
+from vllm_ascend_sfa.quantization.reading import Stream, checked, place_quantised
 from vllm_ascend_sfa.quantization.weights import Placement
 
 
@@ -31,8 +27,16 @@ class CheckedLoader(DefaultModelLoader):
         from_files.load_format = "safetensors"  # "hf" would also unpickle .bin and .pt files
         super().__init__(from_files)
 
+    def _prepare_weights(
+        self, model_name_or_path: str, subfolder: str | None, *args: Any, **kwargs: Any
+    ) -> tuple[str, list[str], bool, str]:
+        folder = Path(model_name_or_path, subfolder or "")
+        if not folder.is_dir():  # vLLM downloads it
+            fetched, *_ = super()._prepare_weights(model_name_or_path, subfolder, *args, **kwargs)
+            folder = Path(fetched)
+        return str(folder), [str(path) for path in weight_files(folder)], True, INDEX
+
     def get_all_weights(self, model_config: ModelConfig, model: nn.Module) -> Stream:
-        check_weight_files(Path(model_config.model_weights or model_config.model))
         is_unread = partial(should_skip_weight, local_expert_ids=self.local_expert_ids)
         return float_weights(model, super().get_all_weights(model_config, model), is_unread)
 

@@ -2,11 +2,9 @@
 
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from vllm_ascend_sfa.cache.formats import FP8
@@ -26,27 +24,6 @@ _UNUSED = re.compile(
     r"|fa3?_[qkv]\.(scale|offset)|([qkv]|kv)_(scale|zero_point))$"
 )
 _MOST_NAMED = 5
-
-
-def check_weight_files(folder: Path) -> None:
-    """Name the file that is at fault, which vLLM's loader does not."""
-    files = sorted(folder.glob("[!.]*.safetensors"))  # like vLLM, pass over macOS's "._" files
-    if not files and (pickles := sorted([*folder.glob("*.bin"), *folder.glob("*.pt")])):
-        raise ConfigurationError(
-            str(pickles[0]),
-            "vllm-ascend-sfa never loads pickles, and the folder has no safetensors files",
-            "Convert the weights to safetensors",
-        )
-    for path in files:
-        try:
-            with safe_open(path, "pt"):  # holds the header against the file's length
-                pass
-        except (SafetensorError, OSError) as error:
-            raise ConfigurationError(
-                str(path),
-                f"it is not a whole safetensors file ({error})",
-                "Download it again, with Git LFS if it came from a clone",
-            ) from None
 
 
 def checked(

@@ -84,11 +84,15 @@ def complete_profile(
 
 def cache_memory(config: VllmConfig, profile: MemoryProfile) -> int:
     if profile.for_caches <= 0 and config.cache_config.num_gpu_blocks_override is None:
+        cause = str(profile)
+        remedy = "lower --max-num-batched-tokens or --max-model-len, or set --kv-cache-memory-bytes"
+        if profile.spare <= 0:
+            cause = f"the weights alone pass the budget by {-profile.spare / 2**20:,.0f} MiB"
+            remedy = "spread the weights over more cards, or use a quantised checkpoint"
         raise ConfigurationError(
             "--gpu-memory-utilization",
-            f"no memory remains for the caches: {profile}",
-            "Raise it, lower --max-num-batched-tokens or --max-model-len, "
-            "or set --kv-cache-memory-bytes",
+            f"no memory remains for the caches: {cause}",
+            f"Raise it, {remedy}",
         )
     return max(profile.for_caches, 0)
 

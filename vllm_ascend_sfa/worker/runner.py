@@ -8,6 +8,7 @@ from vllm_ascend_sfa.graph.full_graph import FullGraph
 from vllm_ascend_sfa.indexer.metadata import AscendSFAIndexerMetadataBuilder
 from vllm_ascend_sfa.paged.layer import CacheLayer
 from vllm_ascend_sfa.paged.pcp import AscendSFAPCPManager
+from vllm_ascend_sfa.paged.write_check import check_last_slot
 from vllm_ascend_sfa.worker.pipeline import relay_topk
 from vllm_ascend_sfa.worker.speculator import AscendSFASpeculator
 
@@ -19,6 +20,8 @@ class AscendSFAModelRunner(GPUModelRunner):
         super().__init__(*args)
         if self.speculator is not None:  # type: ignore[has-type]
             self.speculator = AscendSFASpeculator(self.vllm_config, self.device)
+        if self.pcp_manager is not None:
+            self.pcp_manager.decode_len = 1 + self.vllm_config.num_speculative_tokens
 
     @property
     def pcp_manager_cls(self) -> type[AscendSFAPCPManager]:
@@ -41,10 +44,11 @@ class AscendSFAModelRunner(GPUModelRunner):
 
     def initialize_kv_cache(self, *args: Any, **kwargs: Any) -> None:
         super().initialize_kv_cache(*args, **kwargs)
+        layers = self.cache_layers(CacheLayer)
+        for layer in layers:
+            check_last_slot(layer, self.model_config.dtype)
         # vLLM copies a block as one row of each of these, so every plane must be listed.
-        self.kv_caches = [
-            pages for layer in self.cache_layers(CacheLayer) for pages in layer.pages()
-        ]
+        self.kv_caches = [pages for layer in layers for pages in layer.pages()]
         for groups in self.attn_groups:
             for builder in (builder for group in groups for builder in group.metadata_builders):
                 if isinstance(builder, AscendSFAIndexerMetadataBuilder):

@@ -12,6 +12,7 @@ import torch
 from vllm_ascend_sfa.device.base import Device
 from vllm_ascend_sfa.ops.matmul import linear
 from vllm_ascend_sfa.options.declared_cache import settle_cache_dtype
+from vllm_ascend_sfa.options.json_files import read_object
 from vllm_ascend_sfa.options.model import read_model_config
 
 # Made where flags are parsed. The others are made only in workers.
@@ -23,6 +24,8 @@ OPTION_REPLACEMENTS = {
     "transformers:PreTrainedConfig._dict_from_json_file": classmethod(
         lambda cls, path: cls._decode_special_floats(read_model_config(path))
     ),
+    # Here vLLM takes that failure for a missing file, and drops the model's sampling defaults.
+    "transformers:GenerationConfig._dict_from_json_file": staticmethod(read_object),
 }
 
 # Made only in the HTTP server's process.
@@ -57,6 +60,14 @@ SHARED_CORE_REPLACEMENTS = {
 }
 
 
+# Made wherever a model is built.
+MODEL_REPLACEMENTS = {
+    # vLLM's model tells a rank's share of the tokens from all of them by their number. In a step
+    # of one token the two are equal, and all TP ranks but the first go on with padding.
+    "vllm.config:ParallelConfig.use_sequence_parallel_moe": False,
+}
+
+
 def _unquantised_gemm(
     layer: torch.nn.Module, x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None
 ) -> torch.Tensor:
@@ -69,6 +80,7 @@ def replacements(device: Device) -> Mapping[str, Any]:
     from vllm_ascend_sfa.layers.moe import DPTokenCounts
 
     return {
+        **MODEL_REPLACEMENTS,
         # The runner calls torch's stream, event and memory functions directly, with no hook.
         **device.torch_replacements(),
         # The runner builds its graph manager by name, and vLLM's captures only CUDA graphs.
@@ -106,6 +118,7 @@ def planning_replacements(groups: Mapping[str, Any]) -> Mapping[str, Any]:
     from vllm.model_executor.model_loader.utils import initialize_model
 
     return {
+        **MODEL_REPLACEMENTS,
         # Layers read their share from the process groups, which only running ranks can form.
         **{f"vllm.distributed.parallel_state._{name}": group for name, group in groups.items()},
         # The model puts its top-k buffer on the platform's device, whatever the default one.

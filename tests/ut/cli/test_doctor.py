@@ -14,6 +14,7 @@ from vllm_ascend_sfa.cli import main
 from vllm_ascend_sfa.ops.ascend import STOCK
 from vllm_ascend_sfa.ops.portable import PORTABLE
 from vllm_ascend_sfa.ops.shapes import OperatorShapes
+from vllm_ascend_sfa.worker.kernels import noise
 
 
 @pytest.fixture
@@ -119,6 +120,7 @@ def test_a_healthy_npu_passes_with_timings(npu, doctor):
     assert re.fullmatch(r"passed +replay [\d.]+ ms, eager [\d.]+ ms", rows["graph"])
     for name in (*PORTABLE, *(f"{name}, fp8" for name in C8_OPERATORS)):
         assert re.match(r"ascend +passed +ascend [\d.]+ ms, portable [\d.]+ ms", rows[name]), name
+    assert rows["sampling"] == "passed"
     assert npu.log.count("replay") > len(PORTABLE)
     assert (status, rows["result"], rows.get("remedy")) == (0, "READY", None)
 
@@ -138,6 +140,20 @@ def test_failing_operators_are_named_in_the_remedy(npu, doctor, monkeypatch):
     option = '{"portable_operators":["rms_norm","run_experts"]}'
     assert rows["remedy"] == f"serve with --additional-config '{option}'"
     assert (status, rows["result"]) == (1, "FAILED")
+
+
+def test_a_crash_of_a_portable_operator_fails_and_is_no_remedy(npu, doctor, monkeypatch):
+    monkeypatch.setitem(PORTABLE, "partial_attention", lambda *arguments: 1 / 0)
+    status, rows = doctor()
+    assert re.match("portable +FAILED.*the portable operator", rows["partial_attention"])
+    assert (status, rows.get("remedy")) == (1, None)
+
+
+def test_random_numbers_that_differ_from_the_hosts_fail(npu, doctor, monkeypatch):
+    draws = iter([0.25, 0.75])
+    monkeypatch.setattr(noise, "acceptance_noise", lambda seeds, _: seeds * 0 + next(draws))
+    status, rows = doctor()
+    assert (status, rows["sampling"][:6]) == (1, "FAILED")
 
 
 def test_a_graph_that_replays_nothing_fails_and_the_operators_still_run(npu, doctor):

@@ -6,6 +6,8 @@ import re
 from functools import cache
 from pathlib import Path
 
+from torch._C import DispatchKey
+
 from tests.vendor_wheel import torch_npu_root
 
 
@@ -95,3 +97,15 @@ def aten_kernels():
         name = re.match(r"[\w.]+", entry.rpartition("func: ")[2])[0]
         kernels[name] = "op_api" in entry or "acl_op" not in entry
     return kernels
+
+
+def runs_on_npu(kernel):
+    name = kernel.name().removeprefix("aten::")
+    if name in aten_kernels():
+        return aten_kernels()[name]
+    if kernel.has_kernel_for_dispatch_key(DispatchKey.CompositeExplicitAutograd):
+        return True
+    # torch builds such a kernel from the overload that writes into a given tensor.
+    built = kernel.has_kernel_for_dispatch_key(DispatchKey.CompositeExplicitAutogradNonFunctional)
+    written = [each for each in aten_kernels() if each.startswith(f"{kernel._opname.rstrip('_')}.")]
+    return built and (kernel.is_view or any("out" in e and aten_kernels()[e] for e in written))

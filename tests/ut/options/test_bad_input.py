@@ -11,6 +11,7 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from safetensors.torch import save_file
 
 from tests.checkpoints import DESCRIPTION, FP8_CONFIG
 from tests.ut.options.refusal import refused
@@ -22,9 +23,10 @@ from vllm_ascend_sfa.options.declared_cache import settle_cache_dtype
 from vllm_ascend_sfa.options.json_files import read_object
 from vllm_ascend_sfa.options.model import check_model
 from vllm_ascend_sfa.options.record import option_record
+from vllm_ascend_sfa.plan.card import Card
 from vllm_ascend_sfa.quantization.checkpoint import Checkpoint, Fp8Blocks, ModelSlim
+from vllm_ascend_sfa.quantization.files import INDEX, weight_files
 from vllm_ascend_sfa.quantization.manifest import Manifest
-from vllm_ascend_sfa.quantization.reading import check_weight_files
 
 CONFIG = TinyModel("glm_moe_dsa").config
 TEXT = json.dumps(CONFIG, indent=2)
@@ -208,7 +210,7 @@ def test_loaders_of_pickles_are_refused(make_config, load_format):
 def test_weights_in_a_pickle_are_refused(tmp_path, name):
     torch.save({"lm_head.weight": torch.ones(1)}, tmp_path / name)
     with refused(name, "never loads pickles", "Convert"):
-        check_weight_files(tmp_path)
+        weight_files(tmp_path)
 
 
 @pytest.mark.parametrize("kept", [0, 5, 1000, -1])
@@ -216,10 +218,52 @@ def test_a_weight_file_that_is_cut_short_is_named(checkpoint, tmp_path, kept):
     whole, path = (checkpoint() / "model.safetensors").read_bytes(), tmp_path / "a.safetensors"
     (tmp_path / "._a.safetensors").write_bytes(b"what macOS leaves on a foreign disk")
     path.write_bytes(whole)
-    check_weight_files(tmp_path)
+    weight_files(tmp_path)
     path.write_bytes(whole[:kept])
     with refused(str(path), "not a whole safetensors file", "Download it again"):
-        check_weight_files(tmp_path)
+        weight_files(tmp_path)
+
+
+def test_two_files_may_repeat_a_tensor_but_not_disagree_on_it(tmp_path):
+    for name, value in (("a", 1.0), ("b", 1.0)):
+        save_file({"x": torch.tensor(value)}, tmp_path / f"{name}.safetensors")
+    assert len(weight_files(tmp_path)) == 2
+    save_file({"x": torch.tensor(2.0)}, tmp_path / "c.safetensors")
+    with refused("x", "a.safetensors and c.safetensors", "outdated"):
+        weight_files(tmp_path)
+
+
+def test_the_index_of_the_weights_as_people_save_it(tmp_path):
+    for name, value in (("new", 1.0), ("old", 2.0)):
+        save_file({"x": torch.tensor(value)}, tmp_path / f"{name}.safetensors")
+    text = json.dumps({"weight_map": {"x": "new.safetensors"}}, indent=1)
+    (tmp_path / INDEX).write_bytes(codecs.BOM_UTF8 + text.replace("\n", "\r\n").encode())
+    assert weight_files(tmp_path) == [tmp_path / "new.safetensors"]
+    for damaged, named, cause in (
+        (text[:-3], INDEX, "not JSON"),
+        ("{}", INDEX, "weight_map"),
+        (text.replace("new", "../new"), INDEX, "outside"),
+        (text.replace("new", "lost"), "lost.safetensors", "not a whole"),
+    ):
+        (tmp_path / INDEX).write_text(damaged)
+        with refused(named, cause, ""):
+            weight_files(tmp_path)
+
+
+def test_generation_config_json_as_people_save_it(from_file, tmp_path):
+    path, text = tmp_path / "generation_config.json", json.dumps({"do_sample": True, "top_p": 0.95})
+    path.write_bytes(codecs.BOM_UTF8 + text.encode())
+    assert from_file(TEXT.encode()).model_config.get_diff_sampling_param() == {"top_p": 0.95}
+    path.write_text(text[:-2])
+    with refused(path.name, "not JSON", "Use the file"):
+        from_file(TEXT.encode()).model_config.get_diff_sampling_param()
+
+
+@SEEDED
+@given(st.lists(st.sampled_from(["A2", "950", ":", " ", "0", "64", ".5", "GiB", "m", "\n", "٣"])))
+def test_any_card_is_read_or_refused(parts):
+    with accepted_or_refused_in_one_line():
+        assert Card.parse("".join(parts)).memory > 0
 
 
 def test_only_refusals_lose_their_traceback(make_config, monkeypatch, capsys, caplog):

@@ -1,13 +1,19 @@
+import json
+
 import pytest
 import torch
 from vllm.config import CompilationMode, CUDAGraphMode
 from vllm.platforms import current_platform
 from vllm.v1.worker.utils import select_common_block_size
 
+from tests.checkpoints import FP8_CONFIG
 from tests.ut.options.refusal import refused
 from tests.ut.ranks import cache_layers
+from vllm_ascend_sfa.accuracy.tiny_model import TinyModel
+from vllm_ascend_sfa.device import current_device
 from vllm_ascend_sfa.options import configure
 from vllm_ascend_sfa.options.formats import indexer_cache_format, main_cache_format
+from vllm_ascend_sfa.options.record import option_record
 
 
 def test_defaults(make_config):
@@ -45,8 +51,40 @@ def test_graph_mode(make_config, flags, mode):
 
 def test_glm_runs_dcp_as_deepseek_does(make_config, checkpoint):
     sizes = {"tensor_parallel_size": 2, "decode_context_parallel_size": 2}
-    parallel = make_config(checkpoint("glm_moe_dsa"), **sizes).parallel_config
-    assert (parallel.dcp_q_replicate, parallel.dcp_comm_backend) == (False, "ag_rs")
+    glm = make_config(checkpoint("glm_moe_dsa"), **sizes)
+    asked = make_config(dcp_comm_backend="a2a", **sizes)
+    for config, ignored in ((glm, []), (asked, ["--dcp-comm-backend"])):
+        parallel, record = config.parallel_config, option_record(config.model_config)
+        assert (parallel.dcp_q_replicate, parallel.dcp_comm_backend) == (False, "ag_rs")
+        assert (record.ignored, list(record.notices)) == (ignored, [])
+
+
+def test_fp64_noise_is_refused_on_an_npu(make_config, monkeypatch):
+    monkeypatch.setattr(current_device(), "chip", lambda: "A3")
+    with refused("--use-fp64-gumbel", "fp64", "Leave it out"):
+        make_config(use_fp64_gumbel=True)
+
+
+def test_under_pcp_the_loss_of_topk_sharing_is_announced(make_config, checkpoint):
+    draft = {"method": "mtp", "num_speculative_tokens": 2, "index_share_for_mtp_iteration": True}
+    for pcp in (1, 2):
+        config = make_config(
+            checkpoint(mtp=True), speculative_config=dict(draft), prefill_context_parallel_size=pcp
+        )
+        notices = " ".join(option_record(config.model_config).notices)
+        assert ("index_share_for_mtp_iteration is off" in notices) == (pcp == 2)
+
+
+def test_a_declared_cache_scheme_sets_the_targets_and_the_drafts_main_cache(make_config, tmp_path):
+    scheme = {"type": "float", "num_bits": 8, "strategy": "tensor", "symmetric": True}
+    settings = TinyModel(mtp=True).config
+    settings["quantization_config"] = FP8_CONFIG | {"kv_cache_scheme": scheme}
+    (tmp_path / "config.json").write_text(json.dumps(settings))
+    draft = {"method": "mtp", "num_speculative_tokens": 1, "kv_cache_dtype": "auto"}
+    config = make_config(tmp_path, speculative_config=draft)
+    assert main_cache_format(config).name == "fp8"
+    assert config.speculative_config.kv_cache_dtype == config.cache_config.cache_dtype
+    assert indexer_cache_format(config).name != "fp8"
 
 
 @pytest.mark.parametrize(("asked", "size"), [(None, 128), (16, 16), (64, 64), (128, 128)])

@@ -175,7 +175,7 @@ WITH_DP = (
 )
 WITH_PCP = "-tp 2 -pcp 2 -dcp 4 --cp-kv-cache-interleave-size 128 "
 FOUR_CARD_TESTS = {
-    "DCP in August": (
+    "DCP with the old keys": (
         WITH_DP + "--cp-kv-cache-interleave-size 1 --gpu-memory-utilization 0.4 "
         "--long-prefill-token-threshold 128 --additional-config "
         """'{"enable_dsa_cp":true,"enable_sparse_sfa_c8":true,"enable_sparse_li_c8":true}'""",

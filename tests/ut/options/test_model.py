@@ -21,11 +21,11 @@ def types(marks):
 def config_with(make_config, tmp_path):
     """The configuration of a six-layer GLM whose config.json has no schedule but the given one."""
 
-    def make(**settings):
+    def make(flags=None, **settings):
         published = TinyModel("glm_moe_dsa", num_layers=6).config
         published = {key: value for key, value in published.items() if key not in SCHEDULE_KEYS}
         (tmp_path / "config.json").write_text(json.dumps(published | settings))
-        return make_config(tmp_path)
+        return make_config(tmp_path, **flags or {})
 
     return make
 
@@ -58,6 +58,8 @@ def test_sizes_and_routing_that_the_operators_lack_are_refused(config_with, key,
     ("settings", "marks"),
     [
         ({}, "FFFFFF"),
+        (dict.fromkeys(SCHEDULE_KEYS), "FFFFFF"),
+        ({"index_topk_freq": 4, "index_skip_topk_offset": None}, "FFSSSF"),
         ({"index_topk_freq": 4}, "FFSSSF"),
         ({"index_topk_freq": 4, "index_skip_topk_offset": 3}, "FFFSSS"),
         ({"index_topk_freq": 4, "indexer_types": types("FFFFFF")}, "FFSSSF"),
@@ -74,6 +76,16 @@ def test_layers_that_vllm_builds_to_reuse_top_k(config_with, settings, marks):
     with set_current_vllm_config(config):
         layers = initialize_model(config).model.layers
     assert "".join("FS"[layer.self_attn.mla_attn.skip_topk] for layer in layers) == marks
+
+
+@pytest.mark.usefixtures("one_rank")
+def test_a_draft_is_built_from_a_schedule_of_nulls(config_with):
+    flags = {"speculative_config": {"method": "mtp", "num_speculative_tokens": 1}}
+    config = config_with(flags, num_nextn_predict_layers=1, **dict.fromkeys(SCHEDULE_KEYS))
+    register_layers()
+    with set_current_vllm_config(config):
+        draft = initialize_model(config, model_config=config.speculative_config.draft_model_config)
+    assert not draft.model.layers["6"].mtp_block.self_attn.mla_attn.skip_topk
 
 
 @pytest.mark.parametrize(

@@ -2,8 +2,10 @@ import pytest
 import torch
 from vllm.config import set_current_vllm_config
 
+from tests.ut.options.refusal import refused
 from tests.ut.ranks import Rank, bind_poisoned_cache, cache_layers
 from tests.ut.steps import Step, randn, written_slots
+from vllm_ascend_sfa.paged.write_check import check_last_slot
 
 INT8_INDEXER = {"indexer_kv_dtype": "int8"}
 
@@ -64,3 +66,17 @@ def test_scenario_9_rows_beyond_the_metadata_write_nothing(make_config, requests
     # Each request's only key is its own token's.
     torch.testing.assert_close(out[:requests], new_rows[:requests, None, :512].expand(-1, 8, -1))
     assert (picks[requests:] == -1).all() and out.shape == (rows, 8, 512) and not out[-1].any()
+
+
+def test_a_write_that_misses_a_large_cache_stops_the_start(dcp_config, monkeypatch):
+    for layer in cache_layers(dcp_config):
+        layer.bind_kv_cache(torch.zeros(3, layer.spec.page_size_bytes, dtype=torch.uint8))
+        check_last_slot(layer, torch.bfloat16)
+        assert not any(plane.any() for plane in layer.kv_cache)
+
+        def wrap_around(rows, slots, cache, layer=layer):
+            type(layer).store(layer, rows, slots % layer.spec.layout.rows_per_page, cache)
+
+        monkeypatch.setattr(layer, "store", wrap_around)
+        with refused(layer.layer_name, "did not arrive", "portable_operators"):
+            check_last_slot(layer, torch.bfloat16)

@@ -18,7 +18,9 @@ from vllm_ascend_sfa.worker.shims import (
 
 PACKAGE = Path(vllm_ascend_sfa.__file__).parent
 LOOKUPS = ("resolve_name", "import_module", "importlib")
+NO_SEQUENCE_PARALLELISM = "vllm.config:ParallelConfig.use_sequence_parallel_moe"
 SHIMS = {
+    NO_SEQUENCE_PARALLELISM,
     "torch.Event",
     "torch.Stream",
     "torch.cuda.Stream",
@@ -82,10 +84,12 @@ def test_the_list_of_shims_is_pinned():
     assert set(OPTION_REPLACEMENTS) == {
         "vllm.engine.arg_utils.resolve_kv_cache_dtype_string",
         "transformers:PreTrainedConfig._dict_from_json_file",
+        "transformers:GenerationConfig._dict_from_json_file",
     }
     assert set(SERVER_REPLACEMENTS) == {"vllm.v1.engine.async_llm.cancel_task_threadsafe"}
     assert set(REGISTRY_REPLACEMENTS) == {"vllm.triton_utils.dispatcher._rebind_impls"}
     assert set(planning_replacements({"TP": None})) == {
+        NO_SEQUENCE_PARALLELISM,
         "vllm.distributed.parallel_state._TP",
         "vllm.platforms:current_platform.device_type",
         "vllm.model_executor.layers.rotary_embedding._ROPE_DICT",
@@ -96,7 +100,7 @@ def test_the_list_of_shims_is_pinned():
 def test_installing_replaces_each_existing_name(monkeypatch):
     originals = {path: resolve_name(path) for path in SHIMS}
     for path, original in originals.items():
-        monkeypatch.setattr(path, original)  # restores it afterwards
+        monkeypatch.setattr(path.replace(":", "."), original)  # restores it afterwards
     install_shims(CpuDevice())
     assert [path for path in SHIMS if resolve_name(path) is originals[path]] == []
 

@@ -76,12 +76,13 @@ def _advance(state: Tensor) -> Tensor:
 
 
 def _rotate_left(words: Tensor, places: int) -> Tensor:
-    return _shift_right(words, 32 - places).bitwise_or_(words << places)
+    return _shift_right(words, 32 - places).bitwise_or_(words * (1 << places))
 
 
 def _shift_right(words: Tensor, places: int) -> Tensor:
     """Shift in zeros, where int32 would copy the sign."""
-    return (words >> places).bitwise_and_((1 << (32 - places)) - 1)
+    # torch_npu would copy a scalar shift from the host, which a draft's graph cannot replay.
+    return (words >> words.new_full((), places)).bitwise_and_((1 << (32 - places)) - 1)
 
 
 def _as_int32(value: int) -> int:

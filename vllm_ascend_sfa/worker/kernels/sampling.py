@@ -76,7 +76,7 @@ def gumbel_sample(
             rows = torch.where(is_real, logits_cache_row_mapping[reqs], -1)
         source = logits if logits_cache_source is None else logits_cache_source
         _cache_logits(logits_cache[..., : logits.shape[1]], rows, steps, source)
-        seeds = seeds ^ (steps << 32)
+        seeds = seeds ^ (steps * 2**32)
 
     if apply_temperature:
         logits = logits / temperature_divisor(row_temperature)

@@ -12,6 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from vllm.v1.worker.gpu.buffer_utils import UvaBackedTensor
 
+from tests.ut.device.npu_wheel_source import runs_on_npu
 from tests.ut.worker.kernels.cases import (
     CASES,
     NUM_SEEDS,
@@ -56,6 +57,8 @@ class Trace(TorchDispatchMode):
     def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
         result = operation(*args, **(kwargs or {}))
         if not operation.is_view:
+            on_device = any(getattr(each, "is_meta", False) for each in tree_leaves(result))
+            assert not on_device or runs_on_npu(operation), f"torch_npu lacks {operation}"
             self.names.append(operation.overloadpacket.__name__)
             self.outputs += [t for t in tree_leaves(result) if isinstance(t, torch.Tensor)]
         return result
