@@ -134,13 +134,17 @@ def launch(command, log, environment=None):
         yield Server(leader, port, log)
 
 
-def serve(model, log, engine_args):
-    """A server from this environment, which can import the tests' probes and be asked for them."""
+def quick_start():
+    """Variables that have CPU ranks forked. They then need not import vLLM, most of a start."""
     from vllm_ascend_sfa.discovery import why_no_npu
 
+    forking = {"VLLM_WORKER_MULTIPROC_METHOD": "fork", "CUDA_VISIBLE_DEVICES": "-1"}
+    return forking if why_no_npu() else {}
+
+
+def serve(model, log, engine_args, quick=True):
+    """A server from this environment, which can import the tests' probes and be asked for them."""
     environment = {"PYTHONPATH": str(ROOT), "VLLM_SERVER_DEV_MODE": "1"}
-    if why_no_npu():
-        # Forked ranks need not import vLLM again, which is most of a start.
-        environment |= {"VLLM_WORKER_MULTIPROC_METHOD": "fork", "CUDA_VISIBLE_DEVICES": "-1"}
+    environment |= quick_start() if quick else {}
     command = [Path(sys.executable).with_name("vllm"), "serve", model, *as_flags(engine_args)]
     return launch(command, log, environment)

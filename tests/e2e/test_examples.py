@@ -17,6 +17,7 @@ from tests.checkpoints import write_checkpoint
 from tests.e2e.engines import ON_CPU, config_of, engine, engine_args, layout, mtp
 from tests.e2e.probes import WorkerProbes
 from tests.launch import CONFIGS, EXAMPLES, script_arguments
+from tests.servers import quick_start
 from vllm_ascend_sfa.accuracy.processes import process_group
 from vllm_ascend_sfa.plan.output import as_json, as_text
 from vllm_ascend_sfa.plan.sizing import make_plan
@@ -28,14 +29,14 @@ START_TIMEOUT_SECONDS = 300
 
 def rows_of(table):
     rows = {}
-    for name, value in re.findall(r"^(?:\(.*?\))? *([a-z][a-z ]*?) {2,}(\S.*)$", table, re.M):
+    for name, value in re.findall(r"^(?:.*?:\d+\])? *([a-z][a-z ]*?) {2,}(\S.*)$", table, re.M):
         rows.setdefault(name, []).append(value)
     return rows
 
 
 def start_up_table(log):
     assert log.count("bytes per token") == 1, log
-    return rows_of(log[log.index("] vllm-ascend-sfa\n") :])
+    return rows_of(log[log.index("] vllm-ascend-sfa") :].replace("\r", ""))
 
 
 def assert_tables_agree(logged, plan):
@@ -88,13 +89,14 @@ def test_the_four_card_server_parses_reasoning_and_tool_calls(checkpoint, tmp_pa
         )
         return reply.choices[0].message
 
-    tool = {"type": "function", "function": {"name": "rain", "parameters": {"type": "object"}}}
+    parameters = {"type": "object", "properties": {"city": {"type": "string"}}}
+    tool = {"type": "function", "function": {"name": "rain", "parameters": parameters}}
     call = (
         '<|DSML|function_calls>\n<|DSML|invoke name="rain">\n'
         '<|DSML|parameter name="city" string="true">Oslo</|DSML|parameter>\n'
         "</|DSML|invoke>\n</|DSML|function_calls>"
     ).replace("|", "\N{FULLWIDTH VERTICAL LINE}")
-    with process_group([str(script), *arguments], log, path) as server:
+    with process_group([str(script), *arguments], log, path | quick_start()) as server:
         wait_until_ready(client, server, log)
         thought = ask({"chat_template_kwargs": {"thinking": True}}, max_tokens=4)
         # Random weights call no tool by themselves, so the model is left only this text to say.

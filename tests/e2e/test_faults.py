@@ -40,7 +40,8 @@ def server(tmp_path_factory):
             weights[name][NAN_TOKEN] = torch.nan
         save_file(weights, path, metadata={"format": "pt"})
     log = tmp_path_factory.mktemp("log") / "server.log"
-    with serve(model, log, engine_args(**ENGINE_ARGS)) as running:
+    # This one starts its ranks as `vllm serve` does by default.
+    with serve(model, log, engine_args(**ENGINE_ARGS), quick=False) as running:
         running.wait_until_ready()
         yield running
 

@@ -68,7 +68,7 @@ def test_a_high_temperature_picks_less_likely_tokens(llm, expected_after):
         answer = answer_of(llm, seed=0, temperature=temperature)
         return expected_after(answer)[range(len(answer)), answer].mean()
 
-    assert mean_logprob(0.2) > mean_logprob(1) > mean_logprob(5)
+    assert mean_logprob(0.2) > mean_logprob(1) > mean_logprob(2)
 
 
 def test_penalties_and_logit_bias_follow_their_formulas(llm, expected_after):
@@ -94,7 +94,7 @@ def test_a_repetition_penalty_steers_away_from_seen_tokens(llm):
 
 def test_bad_words_and_allowed_tokens(llm):
     a, b = llm.get_tokenizer().encode("ab", add_special_tokens=False)
-    options = {"seed": 0, "temperature": 5, "allowed_token_ids": [a, b]}
+    options = {"seed": 0, "temperature": 2, "allowed_token_ids": [a, b]}
     free, guarded = sample(llm, options, options | {"bad_words": ["ab"]})
     assert set(free.text) == {"a", "b"}
     assert "ab" in free.text
