@@ -97,7 +97,9 @@ def _gather_of(
 
     first_pages = (new_blocks.cumsum() - num_blocks)[:, None]
     pages = np.where(columns < num_blocks[:, None], first_pages + columns, 0).astype(np.int32)
-    table = batch.block_table.new_empty(pages.shape[0], pages.shape[1] * layout.dcp_size)
+    table = batch.block_table.new_empty(*pages.shape, layout.dcp_size)
     layout.gathered.expand_table(async_tensor_h2d(pages, device=device), table)
     query_ends = batch.query_ends[rows] - tokens.start
-    return CacheGather(tokens, blocks, PagedBatch(query_ends, batch.key_lens[rows], table))
+    return CacheGather(
+        tokens, blocks, PagedBatch(query_ends, batch.key_lens[rows], table.flatten(1))
+    )

@@ -42,16 +42,15 @@ class ReplicatedLayout:
     def rows_per_page(self) -> int:
         return self.block_size * self.dcp_size
 
-    def expand_table(self, block_table: torch.Tensor, out: torch.Tensor) -> torch.Tensor:
-        """Write the [R, C * D] table for the scheduler's [R, C] one into `out`."""
+    def expand_table(self, block_table: torch.Tensor, out: torch.Tensor) -> None:
+        """Write the blocks of each page of the scheduler's [R, C] table into `out` [R, C, D]."""
         size = self.dcp_size
-        offsets, pages = _count(size, out.device), out.view(*block_table.shape, size)
+        offsets = _count(size, out.device)
         if size <= _FEW_REPLICAS and block_table.numel() >= _LARGE_TABLE:
-            for offset, column in zip(offsets, pages.unbind(2), strict=True):
+            for offset, column in zip(offsets, out.unbind(2), strict=True):
                 torch.add(offset, block_table, alpha=size, out=column)
         else:
-            torch.add(offsets, block_table.unsqueeze(-1), alpha=size, out=pages)
-        return out
+            torch.add(offsets, block_table.unsqueeze(-1), alpha=size, out=out)
 
     def slots(
         self,

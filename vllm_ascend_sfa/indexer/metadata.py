@@ -63,6 +63,7 @@ class AscendSFAIndexerMetadataBuilder(SparseMetadataBuilder):
         self._requests = torch.empty_like(self._tokens)
         # Cutting a view takes as long as a launch, and decode steps repeat a few sizes.
         self._views = lru_cache(maxsize=1024)(self._cut_views)
+        self._table_views = lru_cache(maxsize=1024)(self._cut_table)
         self._share_buffers = None
         if splits_selection(vllm_config):
             self._share_buffers = ShareBuffers(rows, columns, tokens, device)
@@ -76,11 +77,12 @@ class AscendSFAIndexerMetadataBuilder(SparseMetadataBuilder):
         common = common_attn_metadata
         starts = common.query_start_loc_cpu.numpy()
         contexts = common.seq_lens_cpu_upper_bound.numpy()
+        queries = starts.item(-1)
         query_ends = common.query_start_loc[1:]
         query_lens = _query_lens(common, starts, contexts)
         runs, bounds = _query_runs(query_lens, contexts)
-        one_each = runs == [(len(query_lens), 1)] and starts[-1] == len(query_lens)
-        table = self._build_table(common, max(bounds), has_padding=starts[-1] == starts[-2])
+        one_each = runs == [(len(query_lens), 1)] and queries == len(query_lens)
+        table = self._build_table(common, max(bounds), has_padding=queries == starts.item(-2))
         batch, share = PagedBatch(query_ends, common.seq_lens, table), None
         if self._share_buffers is not None:
             tp = get_tp_group()
@@ -92,7 +94,7 @@ class AscendSFAIndexerMetadataBuilder(SparseMetadataBuilder):
         if self.spreads_over_pcp(common):
             slots = self._build_gathered_slots(common)
         else:
-            slots = self._build_slots(common, query_ends, int(starts[-1]), one_each)
+            slots = self._build_slots(common, query_ends, queries, one_each)
         return AscendSFAIndexerMetadata(batch, slots, runs, bounds, share, owner=self)
 
     def graph_updates(self) -> HostArguments:
@@ -102,6 +104,11 @@ class AscendSFAIndexerMetadataBuilder(SparseMetadataBuilder):
         buffers = SlotBuffers(*(buffer[:count] for buffer in self._buffers))
         return self._tokens[:count], self._requests[:count], buffers
 
+    def _cut_table(self, rows: int, pages: int) -> tuple[torch.Tensor, torch.Tensor]:
+        """The table of `rows` requests, and its first pages as [rows, pages, DCP size]."""
+        table = self._table[:rows]
+        return table, table.unflatten(1, (-1, self._layout.dcp_size))[:, :pages]
+
     def _build_table(
         self, common: CommonAttentionMetadata, longest_context: int, has_padding: bool
     ) -> torch.Tensor:
@@ -109,14 +116,14 @@ class AscendSFAIndexerMetadataBuilder(SparseMetadataBuilder):
         pages = first_rows(common.block_table_tensor, common.num_reqs)
         if layout.dcp_size == 1:
             return pages
-        table = live = self._table[: common.num_reqs]
         # Columns past the longest context keep older ids, which are in range and never used.
         if (columns := max(-(-longest_context // layout.rows_per_page), 1)) < pages.shape[1]:
-            pages, live = pages[:, :columns], table[:, : columns * layout.dcp_size]
+            pages = pages[:, :columns]
+        table, live = self._table_views(*pages.shape)
         layout.expand_table(pages, live)
         if has_padding:
             empty = torch.eq(common.seq_lens, 0, out=self._buffers.unused[: common.num_reqs])
-            live.masked_fill_(empty.unsqueeze(1), 0)
+            live.masked_fill_(empty.view(-1, 1, 1), 0)
         return table
 
     def _build_slots(
@@ -164,7 +171,7 @@ def _query_runs(query_lens: np.ndarray, contexts: np.ndarray) -> tuple[list[Quer
     """Group the requests by query length, and bound each group's context, all on the host."""
     lens = query_lens.tolist()
     if lens and lens.count(lens[0]) == len(lens):
-        return [QueryRun(len(lens), lens[0])], [int(contexts.max())]
+        return [QueryRun(len(lens), lens[0])], [contexts.item(contexts.argmax())]
     starts = np.flatnonzero(np.diff(query_lens, prepend=-1))
     sizes = np.diff(starts, append=len(query_lens))
     runs = list(map(QueryRun, sizes.tolist(), query_lens[starts].tolist()))
