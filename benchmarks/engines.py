@@ -26,7 +26,7 @@ from tests.e2e.quantised import assert_matches_dequantised
 from vllm_ascend_sfa.accuracy.recording import make_prompts
 from vllm_ascend_sfa.accuracy.tiny_model import TinyModel
 
-DECODE_CONTEXT, DECODE_STEPS = 3968, 100
+SHORT_CONTEXT, DECODE_CONTEXT, DECODE_STEPS = 256, 3968, 100
 ROUNDS = 5
 
 
@@ -67,27 +67,33 @@ def decode_steps(scratch: Path) -> list[Figure]:
         }
         require_equal([answer(llm, DECODE_CONTEXT, DECODE_STEPS) for llm in engines.values()])
         # The prompt now comes from the prefix cache, and what is left of its cost is subtracted.
+        cases = [(name, DECODE_CONTEXT) for name in settings]
+        cases += [(name, SHORT_CONTEXT) for name in ("graph", "eager")]
         jobs = {
-            (name, steps): partial(answer, llm, DECODE_CONTEXT + 1, 1 + steps)
-            for name, llm in engines.items()
+            (name, context, steps): partial(answer, engines[name], context + 1, 1 + steps)
+            for name, context in cases
             for steps in (0, DECODE_STEPS)
         }
-        seconds = measure.median_seconds(jobs, 2 * ROUNDS)
-    step = {n: (seconds[n, DECODE_STEPS] - seconds[n, 0]) / DECODE_STEPS * 1e3 for n in settings}
+        seconds = measure.median_seconds(jobs, ROUNDS)
+    step = {c: (seconds[*c, DECODE_STEPS] - seconds[*c, 0]) / DECODE_STEPS * 1e3 for c in cases}
+    long_limit, usual = step["long limit", DECODE_CONTEXT], step["graph", DECODE_CONTEXT]
     return [
         Figure(
             "Time of a decode step at 4K with `max_model_len` 128K",
             "`max_model_len` 4K",
-            step["long limit"] / step["graph"],
+            long_limit / usual,
             at_most=1.1,
-            detail=f"{step['long limit']:.1f} against {step['graph']:.1f} ms",
+            detail=f"{long_limit:.1f} against {usual:.1f} ms",
         ),
-        Figure(
-            "Speed of a one-request decode step at 4K, replayed",
-            "eager",
-            step["eager"] / step["graph"],
-            at_least=1.5,
-            detail=f"{step['graph']:.1f} against {step['eager']:.1f} ms",
+        *(
+            Figure(
+                f"Speed of a one-request decode step after {context:,} tokens, replayed",
+                "eager",
+                step["eager", context] / step["graph", context],
+                at_least=1.5,
+                detail=f"{step['graph', context]:.1f} against {step['eager', context]:.1f} ms",
+            )
+            for context in (SHORT_CONTEXT, DECODE_CONTEXT)
         ),
     ]
 

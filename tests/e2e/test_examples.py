@@ -96,7 +96,9 @@ def test_the_four_card_server_parses_reasoning_and_tool_calls(checkpoint, tmp_pa
         '<|DSML|parameter name="city" string="true">Oslo</|DSML|parameter>\n'
         "</|DSML|invoke>\n</|DSML|function_calls>"
     ).replace("|", "\N{FULLWIDTH VERTICAL LINE}")
-    with process_group([str(script), *arguments], log, path | quick_start()) as server:
+    # Otherwise vLLM also lets the model make up a call of its own.
+    environment = path | quick_start() | {"VLLM_ENFORCE_STRICT_TOOL_CALLING": "0"}
+    with process_group([str(script), *arguments], log, environment) as server:
         wait_until_ready(client, server, log)
         thought = ask({"chat_template_kwargs": {"thinking": True}}, max_tokens=4)
         # Random weights call no tool by themselves, so the model is left only this text to say.

@@ -1,6 +1,5 @@
 """A paged cache that knows its own format and layout."""
 
-from abc import abstractmethod
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -67,9 +66,9 @@ class CacheLayer(nn.Module, AttentionLayerBase):
     def bind_kv_cache(self, kv_cache: torch.Tensor) -> None:
         self.kv_cache = self.spec.format.split(kv_cache, self.spec.block_size)
 
-    @abstractmethod
     def store(self, rows: torch.Tensor, slots: torch.Tensor, cache: Planes) -> None:
         """Write rows [T, row_width] into planes of this layer's format."""
+        raise NotImplementedError
 
     def pages(self) -> list[torch.Tensor]:
         """Each plane with one row for each scheduler block, replicas included."""
