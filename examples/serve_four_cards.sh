@@ -14,7 +14,7 @@ exec vllm serve "$model" \
   --additional-config '{"enable_dsa_cp": true}' \
   --kv-cache-dtype int8 \
   --attention-config '{"indexer_kv_dtype": "int8"}' \
-  --max-model-len 1024 \
+  --max-model-len 2048 \
   --max-num-batched-tokens 512 \
   --max-num-seqs 4 \
   --compilation-config '{"cudagraph_mode": "FULL_DECODE_ONLY", "cudagraph_capture_sizes": [4]}' \
