@@ -110,7 +110,7 @@ def in_order(plane: torch.Tensor, batch: PagedBatch) -> torch.Tensor:
 @torch.inference_mode()
 def main() -> None:
     arguments = measure.parser(__doc__)
-    arguments.add_argument("--rounds", type=int, default=3)
+    arguments.add_argument("--rounds", type=int, default=2)
     options = arguments.parse_args()
     torch.manual_seed(0)
     bench = Bench()
