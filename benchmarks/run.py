@@ -43,9 +43,8 @@ def plot_builders(rows: list[dict[str, Any]]) -> None:
     ]
     axes.barh(labels, [row["upstream_microseconds"] for row in rows], label="vllm-ascend")
     ours = axes.barh(labels, [row["microseconds"] for row in rows], label="vllm-ascend-sfa")
-    axes.bar_label(
-        ours, [f"{row['ratio']:.0f} times as fast" for row in rows], padding=3, color="w"
-    )
+    ratios = [f"{row['ratio']:.1f}\N{MULTIPLICATION SIGN}" for row in rows]
+    axes.bar_label(ours, ratios, padding=3, color="w")
     axes.set(xlabel="Both metadata builders: µs of host time a step, on a CPU")
     axes.invert_yaxis()
     axes.legend()

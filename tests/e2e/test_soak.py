@@ -8,7 +8,7 @@ import pytest
 
 from tests.e2e.engines import ON_CPU
 from tests.servers import serve
-from tests.soak.load import ENGINE_ARGS, run_load
+from tests.soak.load import CLIENTS, ENGINE_ARGS, run_load
 from tests.soak.workloads import RandomPrompts
 
 pytestmark = pytest.mark.skipif(not ON_CPU, reason="only the CPU runs in fp32")
@@ -26,7 +26,11 @@ def server(tmp_path_factory):
 
 
 def test_answers_under_load_are_those_given_alone(server):
-    result = run_load(server, RandomPrompts().cases(server, per_prefix=2), 64)
+    cases = RandomPrompts().cases(server, per_prefix=2)
+    # These fill the cache with a block each, and need a second one while they decode.
+    crowd = cases[:2] * (CLIENTS // 2)
+    result = run_load(server, cases, 96, once=crowd)
+    print(result)
     assert result.problems() == [], result
     assert "Traceback" not in server.log
 

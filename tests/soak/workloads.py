@@ -92,5 +92,6 @@ class Lookups:
         return self._on_one_list(length, 1)[0]
 
     def _on_one_list(self, length, count, weight=1):
-        questions = make_questions(count, links=length // 2, hops=ANSWER_TOKENS, seed=length)
+        # A prompt has two tokens for each link and twelve more, so it ends just past `length`.
+        questions = make_questions(count, links=length // 2 - 4, hops=ANSWER_TOKENS, seed=length)
         return [Case(each.prompt_tokens, each.answer_tokens, weight) for each in questions]

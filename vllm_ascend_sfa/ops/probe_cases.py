@@ -241,7 +241,7 @@ class _Cases:
     def _host_picks(self) -> tuple[Tensor, Tensor]:
         """The request [T, 1] of each token, and its visible positions [T, K] in random order."""
         top_k = self._shapes.top_k
-        # Only under a window can a row end before both the top-k and the visible keys do.
+        # Under a window, a row can end before both the top-k and the visible keys do.
         most = -(-top_k // 2) if self._shapes.windowed else top_k
         requests, picks = _host_ints([[-1]] * _TOKENS), _host_ints([[-1] * top_k] * _TOKENS)
         tokens = iter(range(_TOKENS))
