@@ -109,7 +109,7 @@ def run_load(server, cases, count, once=()):
 
 def _draw_request(generator, case):
     (manner,) = generator.choices(["whole", "streamed", "dropped"], [9, 9, 2])
-    count = ANSWER_TOKENS if manner == "dropped" else generator.randint(1, ANSWER_TOKENS)
+    count = len(case.answer) if manner == "dropped" else generator.randint(1, len(case.answer))
     return _Request(case, count, manner)
 
 

@@ -11,6 +11,7 @@ from vllm_ascend_sfa.accuracy.tiny_tokenizer import VOCAB_SIZE
 USUAL_TOKENS = 200
 LONG_TOKENS = 10 * USUAL_TOKENS
 ANSWER_TOKENS = 8
+_SHORT_LIST_TOKENS = 128
 # The length of each shared prefix, and how often it is asked for. Blocks hold 32 tokens, so some
 # requests need another while they decode, and others leave little to compute after a prefix hit.
 PREFIXES = {22: 3, 118: 3, 192: 8, 256: 4, 406: 1}
@@ -92,6 +93,8 @@ class Lookups:
         return self._on_one_list(length, 1)[0]
 
     def _on_one_list(self, length, count, weight=1):
+        # All drafts are right, so only longer answers stay long enough to outgrow the cache.
+        hops = 4 * ANSWER_TOKENS if length < _SHORT_LIST_TOKENS else ANSWER_TOKENS
         # A prompt has two tokens for each link and twelve more, so it ends just past `length`.
-        questions = make_questions(count, links=length // 2 - 4, hops=ANSWER_TOKENS, seed=length)
+        questions = make_questions(count, links=length // 2 - 4, hops=hops, seed=length)
         return [Case(each.prompt_tokens, each.answer_tokens, weight) for each in questions]
