@@ -18,7 +18,7 @@ pytestmark = pytest.mark.skipif(not ON_CPU, reason="only the CPU runs in fp32")
 def server(tmp_path_factory):
     folder = tmp_path_factory.mktemp("soak")
     model = RandomPrompts.model.write(folder / "model")
-    # With so few requests, only a smaller cache makes preemption certain.
+    # With so few requests, only a smaller cache makes preemption likely.
     smaller = {"max_model_len": 1024, "num_gpu_blocks_override": 36}
     with serve(model, folder / "server.log", ENGINE_ARGS | smaller) as running:
         running.wait_until_ready()
@@ -29,8 +29,10 @@ def test_answers_under_load_are_those_given_alone(server):
     cases = RandomPrompts().cases(server, per_prefix=2)
     # These fill the cache with a block each, and need a second one while they decode.
     crowd = cases[:2] * (CLIENTS // 2)
-    result = run_load(server, cases, 96, once=crowd)
-    print(result)
+    for _ in range(3):  # whether a request is preempted depends on when the others arrive
+        result = run_load(server, cases, 96, once=crowd)
+        if result.problems() != ["no request was preempted"]:
+            break
     assert result.problems() == [], result
     assert "Traceback" not in server.log
 
