@@ -6,6 +6,7 @@ import psutil
 import pytest
 from vllm import EngineArgs
 from vllm.utils.network_utils import get_open_port
+from vllm.utils.system_utils import get_mp_context
 from vllm.v1.executor.multiproc_executor import MultiprocExecutor
 
 from tests.e2e.engines import (
@@ -27,15 +28,15 @@ def _serve_headless(model, args):
 def test_dcp_spans_two_nodes(checkpoint):
     cluster = {"nnodes": 2, "master_addr": "127.0.0.1", "master_port": get_open_port()}
     shared = layout(tp=2, dcp=2, ep=True) | cluster | {"distributed_executor_backend": "mp"}
-    second_args = engine_args(**shared, node_rank=1)
-    second = multiprocessing.get_context("fork" if ON_CPU else "spawn").Process(
-        target=_serve_headless, args=(checkpoint(), second_args)
-    )
+    model, second_args = checkpoint(), engine_args(**shared, node_rank=1)
+    # A child that is forked beside OpenMP's threads hangs. vLLM's context ends them first.
+    context = get_mp_context() if ON_CPU else multiprocessing.get_context("spawn")
+    second = context.Process(target=_serve_headless, args=(model, second_args))
     with pytest.MonkeyPatch.context() as environment:
         environment.setenv("ASCEND_RT_VISIBLE_DEVICES", "1")  # the first node takes card 0
         second.start()
     try:
-        with engine(checkpoint(), **shared, node_rank=0) as llm:
+        with engine(model, **shared, node_rank=0) as llm:
             assert_matches_transformers(llm)
             assert len(llm.collective_rpc("sfa_report")) == 2
             assert replays(llm) > 0
