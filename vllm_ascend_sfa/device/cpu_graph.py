@@ -8,18 +8,22 @@ import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from copy import deepcopy
 from dataclasses import dataclass
-from functools import cache, partial
-from typing import Any
+from functools import partial
+from typing import Any, ClassVar
 
 import torch
 
 from vllm_ascend_sfa.device.base import DeviceGraph, HostArguments
+from vllm_ascend_sfa.device.cpu_launch import Launch, launch_into
 from vllm_ascend_sfa.device.host_reads import RefuseConversions, refuse_host_read
 from vllm_ascend_sfa.device.kernel_mode import KernelMode, leaves_of, replace_leaves, storages_of
 
 _aten = torch.ops.aten
 _ALLOCATIONS = ("empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided")
+_CONSTANTS = ("arange", "full_like", "new_full", "new_zeros", "scalar_tensor", "zeros")
+_LARGEST_KEPT_CONSTANT = 1 << 16  # bytes
 
 BufferPool = dict[int, list[torch.UntypedStorage]]
 """Buffers by size."""
@@ -76,6 +80,9 @@ class _Recorder(KernelMode):
         created = set(storages_of(result)) - set(storages_of((args, kwargs)))
         for storage in created:
             self._memories[storage] = _Memory(storage.nbytes(), weakref.ref(storage), None)
+        if created and kernel._opname in _CONSTANTS and result.nbytes <= _LARGEST_KEPT_CONSTANT:
+            # Copying these values is several times faster than making them again.
+            kernel, args, kwargs = _aten.clone.default, (result.clone(),), {}
         has_effect = created or kernel._schema.is_mutable or kernel.namespace == "c10d"
         if has_effect and kernel._opname not in _ALLOCATIONS:
             results = leaves_of(torch.Tensor, result) if created else ()
@@ -102,7 +109,7 @@ class CpuGraph(DeviceGraph):
         self._pool = pool
         self._recorder = _Recorder()
         self._host_arguments: list[HostArguments] = []
-        self._launches: list[Callable[[], object]] = []
+        self._launches: list[Launch] = []
 
     @contextmanager
     def capture(self) -> Iterator[None]:
@@ -132,24 +139,40 @@ class CpuGraph(DeviceGraph):
         for launch in self._launches:
             launch()
 
-    def _bind(self, step: _Step) -> Callable[[], object]:
+    def _bind(self, step: _Step) -> Launch:
         args, kwargs, results = replace_leaves(
             _View, _View.tensor, (step.args, step.kwargs, step.results)
         )
-        launch = partial(step.kernel, *args, **kwargs)
-        if (task := step.task) is not None:
-            host_arguments = self._host_arguments
-            return lambda: launch(**host_arguments[task])
+        if (index := step.task) is not None:
+            task, host_arguments = _Task(partial(step.kernel, *args)), self._host_arguments
+            return lambda: task.run(host_arguments[index])
         if step.kernel.namespace == "c10d":
-            return lambda: _wait_for(launch())
-        if not results:
-            return launch
-        if step.kernel in (_aten._to_copy.default, _aten.clone.default):
-            return partial(results[0].copy_, args[0])
-        if in_place := _writing_overload(step.kernel):
-            overload, names = in_place
-            return partial(overload, *args, **kwargs, **dict(zip(names, results, strict=True)))
-        return lambda: torch._foreach_copy_(results, leaves_of(torch.Tensor, launch()))
+            return lambda: _wait_for(step.kernel(*args, **kwargs))
+        return launch_into(results, step.kernel, args, kwargs)
+
+
+class _Task:
+    """Runs its Python for new host arguments, and is recorded once they repeat."""
+
+    # Apart from the graphs' own, whose temporaries are alive while a task runs.
+    _pool: ClassVar[BufferPool] = {}
+
+    def __init__(self, launch: Callable[..., None]) -> None:
+        self._launch = launch
+        self._host: HostArguments | None = None
+        self._recording: CpuGraph | None = None
+
+    def run(self, host: HostArguments) -> None:
+        if host != self._host:
+            self._host, self._recording = deepcopy(host), None
+            self._launch(**host)
+        elif self._recording is None:
+            recording = CpuGraph(self._pool)
+            with recording.capture():
+                self._launch(**host)
+            self._recording = recording
+        else:
+            self._recording.replay([])
 
 
 def _wait_for(returned: Any) -> None:
@@ -176,19 +199,3 @@ def _place_temporaries(steps: Sequence[_Step], pool: BufferPool) -> None:
                 due[memory.last_step].append(memory.storage)
         for buffer in due.pop(index, ()):
             free[buffer.nbytes()].append(buffer)
-
-
-@cache
-def _writing_overload(kernel: Any) -> tuple[Any, list[str]] | None:
-    """The overload that writes into given tensors, and their names. It saves a copy."""
-
-    def inputs(overload: Any) -> list[tuple[str, str]]:
-        return [(arg.name, str(arg.type)) for arg in overload._schema.arguments if not arg.is_out]
-
-    packet = kernel.overloadpacket
-    for name in packet.overloads():
-        overload = getattr(packet, name)
-        outputs = [arg.name for arg in overload._schema.arguments if arg.is_out]
-        if kernel.namespace == "aten" and outputs and inputs(overload) == inputs(kernel):
-            return overload, outputs
-    return None

@@ -44,6 +44,12 @@ PROGRAMS = {
     "composites": lambda x: F.layer_norm(F.linear(x, x), (4,)).softmax(-1),
     "gather": lambda x: x[x[:, :4].argmax(1)],
     "scalars": lambda x: torch.where(x > 0, 2 / x, -1.0) + x.sum(),
+    "numbers that a narrow type would round": lambda x: (x.bfloat16() * 1.003 + 0.3).float() * 0.1,
+    "numbers beside integers": lambda x: (x * 9).int() // -2 % 3 + ((x * 9).int() * 0.5 < 1.5),
+    "a number past int32": lambda x: (x * 9).long() + (1 << 40),
+    "constants that are overwritten": lambda x: torch.arange(8.0).mul_(x[0]) + x.new_zeros(8),
+    "a large constant": lambda x: torch.arange(1 << 15).float().mul_(x[0, 0]),
+    "results into slices": lambda x: torch.mul(x[:, :4], x[:, 4:], out=x.new_empty(4, 8)[:, 4:]),
     "empty temporaries": lambda x: torch.cat([x[:0] * 2, x * 2]),
 }
 
@@ -158,6 +164,26 @@ def test_tasks_take_new_host_arguments_between_recorded_kernels():
     assert out.tolist() == [31, 1001]
     with pytest.raises(ValueError, match="2 tasks got 1 updates"):
         graph.replay([{"count": 2}])
+
+
+def test_a_task_that_repeats_is_recorded_and_still_follows_its_tensors_and_arguments():
+    def sum_of_first(x, out, counts):
+        calls.append(counts[0])
+        out.copy_((x + 1)[: counts[0]].sum())
+
+    x, out, graph, calls, counts = torch.arange(5.0), torch.zeros(()), CpuGraph({}), [], [1]
+    with graph.capture():
+        # As large as the task's own temporary, and alive across it.
+        doubled = x * 2
+        graph.add_task(sum_of_first, (x, out), {"counts": counts})
+        total = doubled.sum() + out
+        del doubled
+    for count in (2, 2, 2, 2, 4, 4, 4, 2):
+        counts[0] = count
+        x.add_(1)
+        graph.replay([{"counts": counts}])
+        assert total == 2 * x.sum() + x[:count].sum() + count
+    assert calls == [1, 2, 2, 4, 4, 2]
 
 
 def test_a_collective_is_replayed(one_rank):

@@ -116,14 +116,16 @@ def _scores(
     stretches = []
     for start in range(0, num_blocks, step):
         blocks = table[:, start : min(start + step, num_blocks)].reshape(-1)
-        stretch = take_rows(keys, blocks).view(requests, -1, width).float()
-        logits = torch.bmm(query, stretch.transpose(1, 2)).relu_()
-        scores = torch.bmm(weights, logits.view(requests * queries, heads, -1))
+        live = slice(reach - start * block_size)
+        stretch = take_rows(keys, blocks).view(requests, -1, width)[:, live].float()
+        # A CPU's threads share a product best along its left side, so that is the longer one.
+        logits = torch.bmm(stretch, query.mT).mT if queries == 1 else torch.bmm(query, stretch.mT)
+        scores = torch.bmm(weights, logits.relu_().view(requests * queries, heads, -1))
         scores = scores.view(requests, queries, -1)
         if key_scales:
-            scores.mul_(key_scales[0].index_select(0, blocks).view(requests, 1, -1))
+            scores.mul_(key_scales[0].index_select(0, blocks).view(requests, 1, -1)[..., live])
         stretches.append(scores)
-    return torch.cat(stretches, -1)[..., :reach]
+    return torch.cat(stretches, -1) if len(stretches) > 1 else stretches[0]
 
 
 def _best(scores: Tensor, visible: Tensor, first_k: Tensor) -> Tensor:

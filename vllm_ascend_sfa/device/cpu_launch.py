@@ -1,0 +1,100 @@
+"""The cheapest way to launch a recorded kernel again.
+
+A decode step is hundreds of small kernels, and calling one through `torch.ops` takes as long as
+running it.
+"""
+
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from functools import cache, partial
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from vllm_ascend_sfa.device.kernel_mode import leaves_of
+
+Launch = Callable[[], object]
+
+_aten = torch.ops.aten
+# Kernels that turn a Python number into a tensor at every call, and their overload for a tensor.
+_TENSOR_OVERLOADS = {
+    **{op.Tensor: op.Tensor for op in (_aten.add, _aten.add_, _aten.sub, _aten.mul, _aten.mul_)},
+    **{op.Scalar: op.Tensor for op in (_aten.eq, _aten.gt, _aten.lt, _aten.remainder)},
+    _aten.floor_divide.default: _aten.floor_divide.default,
+}
+_bindings: dict[tuple[Any, ...], Callable[..., Any] | None] = {}
+
+
+def launch_into(
+    results: Sequence[torch.Tensor], kernel: Any, args: Sequence[Any], kwargs: dict[str, Any]
+) -> Launch:
+    """Runs `kernel`, and leaves what it would allocate in `results`."""
+    if kernel in _TENSOR_OVERLOADS and _fits(args[1], args[0]):
+        number = torch.tensor(args[1], dtype=args[0].dtype)
+        kernel, args = _TENSOR_OVERLOADS[kernel], (args[0], number, *args[2:])
+    if not results:
+        return partial(_binding(kernel, args, kwargs) or kernel, *args, **kwargs)
+    if kernel in (_aten._to_copy.default, _aten.clone.default):
+        return partial(results[0].copy_, args[0])
+    if (writing := _writing_overload(kernel)) is None:
+        return lambda: torch._foreach_copy_(
+            list(results), leaves_of(torch.Tensor, kernel(*args, **kwargs))
+        )
+    overload, names = writing
+    with_out = kwargs | {"out": results[0] if len(results) == 1 else tuple(results)}
+    if binding := _binding(overload, args, with_out):
+        return partial(binding, *args, **with_out)
+    return partial(overload, *args, **kwargs, **dict(zip(names, results, strict=True)))
+
+
+def _fits(number: Any, tensor: Any) -> bool:
+    """Whether the kernel computes with `number` in the tensor's dtype. 16-bit ones use fp32."""
+    dtype = getattr(tensor, "dtype", None)
+    if dtype in (torch.int32, torch.int64):
+        return type(number) is int and abs(number) < 1 << 31
+    return dtype == torch.float32 and type(number) in (int, float)
+
+
+@cache
+def _writing_overload(kernel: Any) -> tuple[Any, list[str]] | None:
+    """The overload that writes into given tensors, and their names. It saves a copy."""
+
+    def inputs(overload: Any) -> list[tuple[str, str]]:
+        return [(arg.name, str(arg.type)) for arg in overload._schema.arguments if not arg.is_out]
+
+    packet = kernel.overloadpacket
+    for name in packet.overloads():
+        overload = getattr(packet, name)
+        outputs = [arg.name for arg in overload._schema.arguments if arg.is_out]
+        if kernel.namespace == "aten" and outputs and inputs(overload) == inputs(kernel):
+            return overload, outputs
+    return None
+
+
+class _Dispatched(Exception):
+    pass
+
+
+class _StopAtDispatch(TorchDispatchMode):
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        raise _Dispatched(func)
+
+
+def _binding(kernel: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Callable[..., Any] | None:
+    """The function or method of torch's that launches just this kernel for such arguments."""
+    key = kernel, *map(type, args), *kwargs
+    if key not in _bindings:
+        named = (getattr(owner, kernel._opname, None) for owner in (torch, torch._C.TensorBase))
+        found = (each for each in named if _first_kernel(each, args, kwargs) is kernel)
+        _bindings[key] = next(found, None)
+    return _bindings[key]
+
+
+def _first_kernel(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    try:
+        with suppress(TypeError), _StopAtDispatch():
+            function(*args, **kwargs)
+    except _Dispatched as dispatched:
+        return dispatched.args[0]
+    return None
