@@ -83,12 +83,19 @@ class _StopAtDispatch(TorchDispatchMode):
 
 def _binding(kernel: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Callable[..., Any] | None:
     """The function or method of torch's that launches just this kernel for such arguments."""
-    key = kernel, *map(type, args), *kwargs
+    key = kernel, *kwargs, *map(_kind, (*args, *kwargs.values()))
     if key not in _bindings:
         named = (getattr(owner, kernel._opname, None) for owner in (torch, torch._C.TensorBase))
         found = (each for each in named if _first_kernel(each, args, kwargs) is kernel)
         _bindings[key] = next(found, None)
     return _bindings[key]
+
+
+def _kind(argument: Any) -> Any:
+    """What torch's argument parser goes by. It takes a tensor without axes for a number too."""
+    if isinstance(argument, (tuple, list)):
+        return frozenset(map(_kind, argument))
+    return type(argument), getattr(argument, "ndim", None) == 0
 
 
 def _first_kernel(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:

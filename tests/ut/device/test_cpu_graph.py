@@ -33,6 +33,13 @@ def filled_piece_by_piece(x):
     return out
 
 
+def indexed_with_and_without_a_skipped_axis(x):
+    out, two = x.clone(), x[:2].argmax(1) % 2 + torch.arange(0, 4, 2)
+    out[two] = x[:2]
+    out[:, two] = x[:, :2]
+    return out
+
+
 PROGRAMS = {
     "chain": chain,
     "long-lived view": used_again_after_a_long_chain,
@@ -43,6 +50,7 @@ PROGRAMS = {
     "casts and bit views": lambda x: x.T.bfloat16().contiguous().view(torch.int8).clone(),
     "composites": lambda x: F.layer_norm(F.linear(x, x), (4,)).softmax(-1),
     "gather": lambda x: x[x[:, :4].argmax(1)],
+    "scatter": indexed_with_and_without_a_skipped_axis,
     "scalars": lambda x: torch.where(x > 0, 2 / x, -1.0) + x.sum(),
     "numbers that a narrow type would round": lambda x: (x.bfloat16() * 1.003 + 0.3).float() * 0.1,
     "numbers beside integers": lambda x: (x * 9).int() // -2 % 3 + ((x * 9).int() * 0.5 < 1.5),
