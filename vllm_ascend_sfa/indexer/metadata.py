@@ -23,6 +23,9 @@ from vllm_ascend_sfa.paged.backend import SparseMetadataBuilder
 from vllm_ascend_sfa.paged.layer import SparseCacheSpec
 from vllm_ascend_sfa.paged.pcp import AscendSFAPCPManager
 
+# A run is scored against its longest context, which costs longer requests more than sharing saves.
+_LONGEST_SHARING_QUERY = 32
+
 
 @dataclass(frozen=True)
 class AscendSFAIndexerMetadata:
@@ -50,6 +53,8 @@ class AscendSFAIndexerMetadataBuilder(SparseMetadataBuilder):
         self._layout = kv_cache_spec.layout
         self.pcp_manager: AscendSFAPCPManager | None = None  # the runner's, under PCP
         self._context_bounds: list[int] = []
+        # Decodes always share, since a graph keeps the runs of its capture.
+        self._longest_sharing = max(_LONGEST_SHARING_QUERY, 1 + vllm_config.num_speculative_tokens)
 
         # Graphs keep the addresses of these two, so every step is written into them.
         scheduler = vllm_config.scheduler_config
@@ -80,7 +85,7 @@ class AscendSFAIndexerMetadataBuilder(SparseMetadataBuilder):
         queries = starts.item(-1)
         query_ends = common.query_start_loc[1:]
         query_lens = _query_lens(common, starts, contexts)
-        runs, bounds = _query_runs(query_lens, contexts)
+        runs, bounds = _query_runs(query_lens, contexts, self._longest_sharing)
         one_each = runs == [(len(query_lens), 1)] and queries == len(query_lens)
         table = self._build_table(common, max(bounds), has_padding=queries == starts.item(-2))
         batch, share = PagedBatch(query_ends, common.seq_lens, table), None
@@ -89,7 +94,7 @@ class AscendSFAIndexerMetadataBuilder(SparseMetadataBuilder):
             dealt = deal(query_lens, tp.world_size, tp.rank_in_group)
             batch, share = self._share_buffers.fill(dealt, batch)
             contexts = (contexts[dealt.piece_requests] - dealt.later_queries).clip(min=0)
-            runs, bounds = _query_runs(dealt.piece_lens, contexts)
+            runs, bounds = _query_runs(dealt.piece_lens, contexts, self._longest_sharing)
         self._context_bounds = bounds
         if self.spreads_over_pcp(common):
             slots = self._build_gathered_slots(common)
@@ -169,12 +174,14 @@ def _query_lens(
     return lens
 
 
-def _query_runs(query_lens: np.ndarray, contexts: np.ndarray) -> tuple[list[QueryRun], list[int]]:
-    """Group the requests by query length, and bound each group's context, all on the host."""
+def _query_runs(
+    query_lens: np.ndarray, contexts: np.ndarray, longest_sharing: int
+) -> tuple[list[QueryRun], list[int]]:
+    """Group short requests by query length, and bound each group's context, all on the host."""
     lens = query_lens.tolist()
-    if lens and lens.count(lens[0]) == len(lens):
+    if len(lens) == 1 or (lens and lens[0] <= longest_sharing and lens.count(lens[0]) == len(lens)):
         return [QueryRun(len(lens), lens[0])], [contexts.item(contexts.argmax())]
-    starts = np.flatnonzero(np.diff(query_lens, prepend=-1))
+    starts = np.flatnonzero(np.diff(query_lens, prepend=-1) | (query_lens > longest_sharing))
     sizes = np.diff(starts, append=len(query_lens))
     runs = list(map(QueryRun, sizes.tolist(), query_lens[starts].tolist()))
     return runs, np.maximum.reduceat(contexts, starts).tolist()

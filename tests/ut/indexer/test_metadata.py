@@ -68,6 +68,15 @@ def test_successive_steps_follow_the_formulas(config, steps, dcp_size, padding):
             assert row[:live].tolist() == formulas.replicated_table(blocks, dcp_size)[:live]
 
 
+@pytest.mark.parametrize("decodes", [[], [(1, 700), (1, 9)]])
+def test_a_chunk_is_not_scored_against_the_context_of_an_equally_long_one(config, decodes):
+    """PCP and `enable_dsa_cp` give a rank just such a pair: an early chunk and a late one."""
+    step = Step([*decodes, (100, 100), (100, 800)], shuffled_table(len(decodes) + 2, 9))
+    _, built = Rank(config(), 9).build(step)
+    expected = [((2, 1), 700)] * bool(decodes) + [((1, 100), 100), ((1, 100), 800)]
+    assert list(zip(built.runs, built.context_bounds, strict=True)) == expected
+
+
 def test_tokens_past_the_actual_count_write_nothing(config):
     rank = Rank(config(), 2, block_size=4, dcp_size=2)
     common = rank.prepare(Step([(8, 10)], [[5, 2]])).replace(num_actual_tokens=6)
