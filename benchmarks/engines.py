@@ -137,7 +137,7 @@ def query_split(scratch: Path) -> list[Figure]:
         with start(model, max_model_len=8200, enforce_eager=True, **options) as llm:
             llm.collective_rpc("time_indexers")
             answers.append(answer(llm, 8192, 4))
-            busiest[split] = max(llm.collective_rpc("measured"))
+            busiest[split] = max(llm.collective_rpc("indexer_seconds"))
     require_equal(answers)
     return [
         Figure(
@@ -157,9 +157,9 @@ def peak_memory(scratch: Path) -> list[Figure]:
     with start(model.write(scratch), max_model_len=32800, enable_prefix_caching=False) as llm:
         assert_matches_transformers(llm)
         for length in (3277, 32768):
-            llm.collective_rpc("watch_peak_memory")
+            llm.collective_rpc("watch_peak_memory", args=("execute_model",))
             answer(llm, length, 1)
-            peaks.append(max(llm.collective_rpc("measured")) / 2**20)
+            peaks.append(max(llm.collective_rpc("peak_memory")) / 2**20)
     short, long = peaks
     what, detail = (
         "Peak memory above weights and caches, 32K prefill",

@@ -7,7 +7,6 @@ from typing import Any
 import torch
 
 from tests.e2e.probes import WorkerProbes
-from vllm_ascend_sfa.device import current_device
 from vllm_ascend_sfa.layers.mla import SparseMLA
 
 
@@ -21,14 +20,14 @@ class BenchmarkProbes(WorkerProbes):
 
     def time_indexers(self) -> None:
         """From the indexer's projections to the picks of all tokens."""
-        self._measured = 0.0
+        self._seconds = 0.0
         torch.set_num_threads(1)
 
         def timed(pick: Callable[..., None]) -> Callable[..., None]:
             def run(*args: Any) -> None:
                 start = self._clock()
                 pick(*args)
-                self._measured += self._clock() - start
+                self._seconds += self._clock() - start
 
             return run
 
@@ -36,19 +35,5 @@ class BenchmarkProbes(WorkerProbes):
             if isinstance(module, SparseMLA):
                 module._pick = timed(module._pick)
 
-    def watch_peak_memory(self) -> None:
-        """The most that any step allocates."""
-        self._measured, runner = 0, self.model_runner
-
-        def execute_model(*args: Any, **kwargs: Any) -> Any:
-            results = []
-            peak = current_device().peak_memory(
-                lambda: results.append(type(runner).execute_model(runner, *args, **kwargs))
-            )
-            self._measured = max(self._measured, peak)
-            return results[0]
-
-        runner.execute_model = execute_model
-
-    def measured(self) -> float:
-        return self._measured
+    def indexer_seconds(self) -> float:
+        return self._seconds

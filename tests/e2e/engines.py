@@ -5,9 +5,10 @@ from contextlib import contextmanager
 from unittest.mock import patch
 
 import pytest
-import vllm.model_executor.models.deepseek_mtp
 
 # vLLM forks its workers, so what is imported here is imported only once for all engines.
+import vllm.compilation.backends
+import vllm.model_executor.models.deepseek_mtp
 import vllm.model_executor.models.deepseek_v2
 import vllm.v1.engine.core
 import vllm.v1.executor.multiproc_executor  # noqa: F401

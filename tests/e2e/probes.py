@@ -11,6 +11,7 @@ from vllm.distributed.parallel_state import get_dp_group
 
 from benchmarks.counting import Work
 from vllm_ascend_sfa.attention.layer import AttentionLayer
+from vllm_ascend_sfa.device import current_device
 from vllm_ascend_sfa.device.kernel_mode import storages_of
 from vllm_ascend_sfa.indexer.layer import IndexerLayer
 from vllm_ascend_sfa.indexer.metadata import AscendSFAIndexerMetadataBuilder
@@ -53,6 +54,23 @@ class WorkerProbes:
 
     def memory_profile(self):
         return self.profiled_memory._asdict()
+
+    def watch_peak_memory(self, method):
+        """From now on, `peak_memory` is the most that any call of the runner's method allocates."""
+        self._peak, runner = 0, self.model_runner
+
+        def watched(*args, **kwargs):
+            results, run = [], getattr(type(runner), method)
+            peak = current_device().peak_memory(
+                lambda: results.append(run(runner, *args, **kwargs))
+            )
+            self._peak = max(self._peak, peak)
+            return results[0]
+
+        setattr(runner, method, watched)
+
+    def peak_memory(self):
+        return self._peak
 
     def cache_bytes(self, kind):
         """The bytes that each cache of this kind takes, by layer name."""

@@ -1,5 +1,7 @@
 """Model variants, 16-bit engines and cache sizing."""
 
+import json
+
 import pytest
 from vllm import SamplingParams
 
@@ -9,6 +11,7 @@ from tests.e2e.engines import (
     config_of,
     engine,
     layout,
+    mtp,
     replays,
 )
 from vllm_ascend_sfa.accuracy.recording import make_prompts, run_engine
@@ -80,6 +83,20 @@ def test_the_caches_fill_what_the_memory_profile_leaves(checkpoint):
     assert profile["workspace"] > 0
     left = profile["spare"] - profile["activations"] - profile["workspace"] - profile["graphs"]
     assert 0 <= left - taken < taken / blocks
+
+
+def test_the_memory_profile_covers_the_sampling_of_drafts(checkpoint, tmp_path):
+    """With a real vocabulary, a row of logits for every draft outweighs the model's activations."""
+    config = json.loads((checkpoint(mtp=True) / "config.json").read_text())
+    (tmp_path / "config.json").write_text(json.dumps(config | {"vocab_size": 129280}))
+    options = {"load_format": "dummy", "skip_tokenizer_init": True, "enforce_eager": True}
+    sampling = SamplingParams(max_tokens=4, top_p=0.9, logprobs=5, repetition_penalty=1.1)
+    with engine(tmp_path, max_num_seqs=8, **options | mtp()) as llm:
+        llm.collective_rpc("watch_peak_memory", args=("sample_tokens",))
+        llm.generate([{"prompt_token_ids": each} for each in make_prompts([9] * 8)], sampling)
+        (profile,), (peak,) = map(llm.collective_rpc, ("memory_profile", "peak_memory"))
+    # The caches' operators do not run during sampling, so their workspace is free for it.
+    assert 8 * 4 * 129280 * 4 < peak <= profile["activations"] + profile["workspace"]
 
 
 def test_kv_cache_memory_bytes_wins_over_the_profile(checkpoint):

@@ -6,6 +6,7 @@ from vllm.config import VllmConfig
 
 from vllm_ascend_sfa.cache.formats import INDEXER_WIDTH, LATENT_WIDTH, ROPE_WIDTH
 from vllm_ascend_sfa.layers.operators import operator_shapes
+from vllm_ascend_sfa.worker.memory import most_decode_tokens
 
 _HCCL_DEFAULT_MEGABYTES = 200
 # The residual, a block's input and output, and the shared expert's output.
@@ -29,8 +30,7 @@ def activation_bytes(config: VllmConfig) -> int:
     choice = shapes.hidden_size + 3 * shapes.expert_width
     experts = gathered * (2 * shapes.hidden_size + shapes.routing.top_k * choice)
 
-    sampled = min(scheduler.max_num_seqs * (1 + config.num_speculative_tokens), tokens)
-    logits = _LIVE_LOGITS * sampled * model.vocab_size * 4
+    logits = _LIVE_LOGITS * most_decode_tokens(config) * model.vocab_size * 4
     hidden_states = _LIVE_HIDDEN_STATES * tokens * shapes.hidden_size * size
     return hidden_states + max(max(attention, dense, experts) * size, logits)
 

@@ -47,6 +47,8 @@ def profile_memory(runner: AscendSFAModelRunner, device: Device) -> MemoryProfil
     config = runner.vllm_config
     with set_current_vllm_config(config):
         activations = device.peak_memory(runner.profile_run)
+        if config.num_speculative_tokens and runner.is_last_pp_rank:
+            activations = max(activations, _draft_sampling_bytes(runner, device))
     spare = device.spare_memory(
         config.cache_config.resolved_gpu_memory_utilization,
         ranks_on_host(config.parallel_config),
@@ -54,6 +56,21 @@ def profile_memory(runner: AscendSFAModelRunner, device: Device) -> MemoryProfil
     )
     layers = runner.cache_layers(CacheLayer)
     return complete_profile(config, layers, runner.device, spare, activations)
+
+
+def _draft_sampling_bytes(runner: AscendSFAModelRunner, device: Device) -> int:
+    """vLLM's profile samples one row for each request. A real step has one for each draft too."""
+    config = runner.vllm_config
+    rows = most_decode_tokens(config)
+    requests, model = min(config.scheduler_config.max_num_seqs, rows), config.model_config
+    hidden = torch.zeros(requests, model.get_hidden_size(), dtype=model.dtype, device=runner.device)
+    return device.peak_memory(lambda: runner._dummy_sampler_run(hidden)) * rows // requests
+
+
+def most_decode_tokens(config: VllmConfig) -> int:
+    scheduler = config.scheduler_config
+    tokens = scheduler.max_num_seqs * (1 + config.num_speculative_tokens)
+    return min(tokens, scheduler.max_num_batched_tokens)
 
 
 def complete_profile(
@@ -69,9 +86,8 @@ def complete_profile(
         (layer for layer in layers if isinstance(layer, AttentionLayer)),
         key=lambda layer: layer.spec.format.bytes_per_token,
     )
-    scheduler = config.scheduler_config
-    most_tokens = scheduler.max_num_batched_tokens
-    decode_tokens = min(scheduler.max_num_seqs * (1 + config.num_speculative_tokens), most_tokens)
+    most_tokens = config.scheduler_config.max_num_batched_tokens
+    decode_tokens = most_decode_tokens(config)
     tiles = workspace_bytes(device)
     exchanges = attention.dcp_workspace_bytes(config.model_config.max_model_len, decode_tokens)
     # The graphs' shared pool holds the largest captured decode step apart from eager memory.
