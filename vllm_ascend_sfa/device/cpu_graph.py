@@ -1,7 +1,7 @@
 """A graph for the CPU that keeps a device graph's rules, so the same mistakes fail on both.
 
 Capture records kernels with their addresses and scalars. Replay runs them again and none of the
-Python around them. Temporaries live in a pool that all graphs share.
+Python around them. Temporaries live in a pool that all graphs share, and tasks' in another.
 """
 
 import weakref

@@ -13,10 +13,25 @@ from typing import Any, Protocol
 
 from vllm_ascend_sfa.device.base import DeviceGraph, HostArguments
 
+_BOUND_STEP = 128
+
 
 class UpdateSource(Protocol):
     def graph_updates(self) -> HostArguments:
         """The host arguments of this backend's launches, for the step that was built last."""
+
+
+@dataclass(frozen=True)
+class _CoarseBounds:
+    """An owner's context bounds, rounded up so that a chain repeats its launches for many steps."""
+
+    owner: UpdateSource
+    longest: int  # block tables reach no further
+
+    def graph_updates(self) -> HostArguments:
+        exact = self.owner.graph_updates()["context_bounds"]
+        bounds = [max(min(each + -each % _BOUND_STEP, self.longest), each) for each in exact]
+        return {"context_bounds": bounds}
 
 
 @dataclass
@@ -59,8 +74,11 @@ def launch_within_context(
     An NPU can replace only a single launch, so there the chain is captured for a bucket.
     """
     graph = _capturing.get()
-    if graph is None or graph.device_graph.updates_chains:
-        launch_updatable(owner, chain, *arguments, context_bounds=context_bounds)
+    if graph is None:
+        chain(*arguments, context_bounds=context_bounds)
+    elif graph.device_graph.updates_chains:
+        coarse = _CoarseBounds(owner, graph.context_bucket)
+        launch_updatable(coarse, chain, *arguments, context_bounds=context_bounds)
     else:
         graph.bucket_owners.add(owner)
         chain(*arguments, context_bounds=[graph.context_bucket] * len(context_bounds))

@@ -103,9 +103,7 @@ class AscendSFAIndexerMetadataBuilder(SparseMetadataBuilder):
         return AscendSFAIndexerMetadata(batch, slots, runs, bounds, share, owner=self)
 
     def graph_updates(self) -> HostArguments:
-        # With whole blocks, a graph repeats the same launches until a block is added.
-        size = self._layout.block_size
-        return {"context_bounds": [-(-bound // size) * size for bound in self._context_bounds]}
+        return {"context_bounds": self._context_bounds}
 
     def _cut_views(self, count: int) -> tuple[torch.Tensor, torch.Tensor, SlotBuffers]:
         buffers = SlotBuffers(*(buffer[:count] for buffer in self._buffers))

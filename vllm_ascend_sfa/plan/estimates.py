@@ -11,8 +11,8 @@ from vllm_ascend_sfa.worker.memory import most_decode_tokens
 _HCCL_DEFAULT_MEGABYTES = 200
 # The residual, a block's input and output, and the shared expert's output.
 _LIVE_HIDDEN_STATES = 4
-# The gathered logits, their fp32 copy and the sampler's probabilities.
-_LIVE_LOGITS = 3
+# The gathered logits, their fp32 copy, and top-p's sorted values, masks and sums.
+_LIVE_LOGITS = 6
 
 
 def activation_bytes(config: VllmConfig) -> int:
@@ -30,9 +30,12 @@ def activation_bytes(config: VllmConfig) -> int:
     choice = shapes.hidden_size + 3 * shapes.expert_width
     experts = gathered * (2 * shapes.hidden_size + shapes.routing.top_k * choice)
 
-    logits = _LIVE_LOGITS * most_decode_tokens(config) * model.vocab_size * 4
     hidden_states = _LIVE_HIDDEN_STATES * tokens * shapes.hidden_size * size
-    return hidden_states + max(max(attention, dense, experts) * size, logits)
+    return hidden_states + max(attention, dense, experts) * size
+
+
+def sampling_bytes(config: VllmConfig) -> int:
+    return _LIVE_LOGITS * most_decode_tokens(config) * config.model_config.get_vocab_size() * 4
 
 
 def buffer_bytes(config: VllmConfig) -> int:

@@ -17,7 +17,7 @@ from vllm_ascend_sfa.ops.ascend.limits import unsupported
 from vllm_ascend_sfa.options.record import option_record
 from vllm_ascend_sfa.plan.card import Card
 from vllm_ascend_sfa.plan.command import engine_config
-from vllm_ascend_sfa.plan.estimates import activation_bytes, buffer_bytes
+from vllm_ascend_sfa.plan.estimates import activation_bytes, buffer_bytes, sampling_bytes
 from vllm_ascend_sfa.plan.stages import Stage, build_stages
 from vllm_ascend_sfa.worker.memory import MemoryProfile, cache_memory, complete_profile
 from vllm_ascend_sfa.worker.report import cache_bytes_per_token, summarise_caches
@@ -112,7 +112,8 @@ def _profile(config: VllmConfig, card: Card | None, stage: Stage) -> MemoryProfi
     if card is not None:
         budget = int(card.memory * config.cache_config.resolved_gpu_memory_utilization)
         spare = budget - stage.weight_bytes - buffer_bytes(config)
-    return complete_profile(config, stage.caches, _NOT_THE_CPU, spare, activation_bytes(config))
+    peaks = activation_bytes(config), sampling_bytes(config)
+    return complete_profile(config, stage.caches, _NOT_THE_CPU, spare, *peaks)
 
 
 def _capacity(config: VllmConfig, card: Card | None, stages: list[Stage]) -> int:

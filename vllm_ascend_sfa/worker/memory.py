@@ -19,7 +19,7 @@ class MemoryProfile(NamedTuple):
     """Bytes on one rank."""
 
     spare: int  # the budget less the weights and whatever else stays allocated
-    activations: int  # measured on the largest batch
+    activations: int  # the peak of the largest batch or of the widest sampling
     workspace: int  # bounds on what the caches' operators allocate, which that run leaves out
     graphs: int
 
@@ -47,15 +47,15 @@ def profile_memory(runner: AscendSFAModelRunner, device: Device) -> MemoryProfil
     config = runner.vllm_config
     with set_current_vllm_config(config):
         activations = device.peak_memory(runner.profile_run)
-        if config.num_speculative_tokens and runner.is_last_pp_rank:
-            activations = max(activations, _draft_sampling_bytes(runner, device))
+        verifies = config.num_speculative_tokens and runner.is_last_pp_rank
+        sampling = _draft_sampling_bytes(runner, device) if verifies else 0
     spare = device.spare_memory(
         config.cache_config.resolved_gpu_memory_utilization,
         ranks_on_host(config.parallel_config),
         runner.get_model(),
     )
     layers = runner.cache_layers(CacheLayer)
-    return complete_profile(config, layers, runner.device, spare, activations)
+    return complete_profile(config, layers, runner.device, spare, activations, sampling)
 
 
 def _draft_sampling_bytes(runner: AscendSFAModelRunner, device: Device) -> int:
@@ -79,8 +79,9 @@ def complete_profile(
     device: torch.device,
     spare: int,
     activations: int,
+    sampling: int,
 ) -> MemoryProfile:
-    """Add the sizes that follow from the configuration to the two that are measured."""
+    """Add the sizes that follow from the configuration to those that are measured."""
     # The draft's rows may be wider than the target's.
     attention = max(
         (layer for layer in layers if isinstance(layer, AttentionLayer)),
@@ -95,13 +96,16 @@ def complete_profile(
     if captured := config.compilation_config.max_cudagraph_capture_size:
         graphs = activations * captured // most_tokens
         graphs += tiles + attention.dcp_workspace_bytes(0, captured)
-    return MemoryProfile(spare, activations, tiles + exchanges, graphs)
+    return MemoryProfile(spare, max(activations, sampling), tiles + exchanges, graphs)
 
 
 def cache_memory(config: VllmConfig, profile: MemoryProfile) -> int:
     if profile.for_caches <= 0 and config.cache_config.num_gpu_blocks_override is None:
         cause = str(profile)
-        remedy = "lower --max-num-batched-tokens or --max-model-len, or set --kv-cache-memory-bytes"
+        remedy = (
+            "lower --max-num-batched-tokens, --max-num-seqs or --max-model-len, "
+            "or set --kv-cache-memory-bytes"
+        )
         if profile.spare <= 0:
             cause = f"the weights alone pass the budget by {-profile.spare / 2**20:,.0f} MiB"
             remedy = "spread the weights over more cards, or use a quantised checkpoint"

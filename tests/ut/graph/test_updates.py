@@ -59,12 +59,12 @@ def test_a_launch_after_a_failed_capture_runs_eagerly():
 @pytest.mark.parametrize(
     ("graph_class", "buckets", "captures", "bounds"),
     [
-        (CpuGraph, True, 1, [16384, 5, 1024, 1025, 4096, 4097]),
+        (CpuGraph, True, 1, [16384, 128, 1024, 1152, 4096, 4224]),
         (GraphWithoutChains, True, 3, [16384, 1024, 1024, 4096, 4096, 16384]),
         (GraphWithoutChains, False, 1, [16384] * 6),
     ],
 )
-def test_a_chain_gets_the_live_bound_or_the_smallest_bucket_above_it(
+def test_a_chain_gets_the_next_multiple_of_128_or_the_smallest_bucket_above_it(
     graph_class, buckets, captures, bounds
 ):
     owner, out, forwards = Owner(), torch.zeros(1), []
@@ -78,6 +78,19 @@ def test_a_chain_gets_the_live_bound_or_the_smallest_bucket_above_it(
         graph.replay()
         assert out.item() == bound
     assert (len(forwards), graph.replays) == (captures, 6)
+
+
+@pytest.mark.parametrize(
+    ("graph_class", "context", "bound"), [(CpuGraph, 9990, 10000), (GraphWithoutChains, 2499, 2500)]
+)
+def test_a_bound_is_not_rounded_past_a_bucket(graph_class, context, bound):
+    owner, out = Owner(context_bounds=[context]), torch.zeros(1)
+
+    def forward():
+        launch_within_context(owner, store_bound, out, context_bounds=[1])
+
+    FullGraph(lambda: graph_class({}), forward, max_context=10000).replay()
+    assert out.item() == bound
 
 
 def test_the_longest_context_among_owners_chooses_the_bucket():
