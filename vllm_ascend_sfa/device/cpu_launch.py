@@ -23,6 +23,7 @@ _TENSOR_OVERLOADS = {
     **{op.Scalar: op.Tensor for op in (_aten.eq, _aten.gt, _aten.lt, _aten.remainder)},
     _aten.floor_divide.default: _aten.floor_divide.default,
 }
+_OWNERS_OF_BINDINGS = torch, torch._C.TensorBase, torch._C._nn
 _bindings: dict[tuple[Any, ...], Callable[..., Any] | None] = {}
 
 
@@ -37,15 +38,11 @@ def launch_into(
         return partial(_binding(kernel, args, kwargs) or kernel, *args, **kwargs)
     if kernel in (_aten._to_copy.default, _aten.clone.default):
         return partial(results[0].copy_, args[0])
-    if (writing := _writing_overload(kernel)) is None:
-        return lambda: torch._foreach_copy_(
-            list(results), leaves_of(torch.Tensor, kernel(*args, **kwargs))
-        )
-    overload, names = writing
     with_out = kwargs | {"out": results[0] if len(results) == 1 else tuple(results)}
-    if binding := _binding(overload, args, with_out):
+    if (writing := _writing_overload(kernel)) and (binding := _binding(writing, args, with_out)):
         return partial(binding, *args, **with_out)
-    return partial(overload, *args, **kwargs, **dict(zip(names, results, strict=True)))
+    allocating = partial(_binding(kernel, args, kwargs) or kernel, *args, **kwargs)
+    return lambda: torch._foreach_copy_(list(results), leaves_of(torch.Tensor, allocating()))
 
 
 def _fits(number: Any, tensor: Any) -> bool:
@@ -57,8 +54,8 @@ def _fits(number: Any, tensor: Any) -> bool:
 
 
 @cache
-def _writing_overload(kernel: Any) -> tuple[Any, list[str]] | None:
-    """The overload that writes into given tensors, and their names. It saves a copy."""
+def _writing_overload(kernel: Any) -> Any:
+    """The overload that writes into given tensors, if there is one. It saves a copy."""
 
     def inputs(overload: Any) -> list[tuple[str, str]]:
         return [(arg.name, str(arg.type)) for arg in overload._schema.arguments if not arg.is_out]
@@ -66,9 +63,9 @@ def _writing_overload(kernel: Any) -> tuple[Any, list[str]] | None:
     packet = kernel.overloadpacket
     for name in packet.overloads():
         overload = getattr(packet, name)
-        outputs = [arg.name for arg in overload._schema.arguments if arg.is_out]
-        if kernel.namespace == "aten" and outputs and inputs(overload) == inputs(kernel):
-            return overload, outputs
+        writes = any(arg.is_out for arg in overload._schema.arguments)
+        if kernel.namespace == "aten" and writes and inputs(overload) == inputs(kernel):
+            return overload
     return None
 
 
@@ -85,7 +82,7 @@ def _binding(kernel: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Callab
     """The function or method of torch's that launches just this kernel for such arguments."""
     key = kernel, *kwargs, *map(_kind, (*args, *kwargs.values()))
     if key not in _bindings:
-        named = (getattr(owner, kernel._opname, None) for owner in (torch, torch._C.TensorBase))
+        named = (getattr(owner, kernel._opname, None) for owner in _OWNERS_OF_BINDINGS)
         found = (each for each in named if _first_kernel(each, args, kwargs) is kernel)
         _bindings[key] = next(found, None)
     return _bindings[key]
