@@ -36,7 +36,9 @@ class Work(KernelMode):
         result = kernel(*args, **kwargs)
         inputs, results = set(storages_of((args, kwargs))), set(storages_of(result))
         on_host = self.is_host(inputs)
-        self.note_results(results, on_host)
+        # Some kernels, such as an exchange, return no tensor and fill their first argument.
+        fills_first = not results and (kernel._schema.is_mutable or kernel.namespace == "c10d")
+        self.note_results(set(storages_of(args[0])) if fills_first else results, on_host)
         if on_host or kernel.is_view:
             return result
         self.allocations += len(results - inputs)
