@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from .indexing import unpack_bits
+from .bit_sets import unpack_bits
 
 
 def apply_grammar_bitmask(
@@ -23,5 +23,5 @@ def apply_grammar_bitmask(
     # Masks for draft positions that were not scheduled land in a spare row.
     rows.masked_fill_(rows >= cu_num_logits[1:][owner], num_rows)
     forbidden = bitmask.new_zeros(num_rows + 1, bitmask.shape[1])
-    forbidden[rows] = ~bitmask
+    forbidden[rows] = bitmask ^ -1
     logits.masked_fill_(unpack_bits(forbidden[:num_rows], vocab_size), -torch.inf)

@@ -1,4 +1,4 @@
-"""Ragged batches, masked writes and bit sets, with shapes that the host knows in advance."""
+"""Ragged batches and masked writes, with shapes that the host knows in advance."""
 
 import torch
 from torch import Tensor
@@ -39,19 +39,3 @@ def ban_tokens(logits: Tensor, token_ids: Tensor, mask: Tensor) -> None:
     columns = torch.where(token_ids >= 0, token_ids, repeated.clamp(min=0)).long()
     values = logits[:, :1].masked_fill(repeated >= 0, -torch.inf)
     logits.scatter_(1, columns, values.expand_as(columns))
-
-
-def _bit_values(device: torch.device) -> Tensor:
-    return 1 << torch.arange(8, dtype=torch.uint8, device=device)
-
-
-def unpack_bits(words: Tensor, num_bits: int) -> Tensor:
-    """Expand rows of int32 words into `num_bits` booleans each, lowest bit first."""
-    bits = words.view(torch.uint8).unsqueeze(-1) & _bit_values(words.device)
-    return bits.flatten(1)[:, :num_bits].bool()
-
-
-def pack_bits(bits: Tensor) -> Tensor:
-    """Pack rows of booleans into bytes, lowest bit first."""
-    padded = torch.nn.functional.pad(bits.view(torch.uint8), (0, -bits.shape[1] % 8))
-    return (padded.unflatten(1, (-1, 8)) * _bit_values(bits.device)).sum(-1, dtype=torch.uint8)

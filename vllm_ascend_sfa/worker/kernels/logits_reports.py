@@ -4,7 +4,8 @@ import torch
 from torch import Tensor
 from vllm.v1.worker.gpu.sample.output import MAX_COMPACT_SUPPORT
 
-from .indexing import arange_like, pack_bits
+from .bit_sets import pack_bits
+from .indexing import arange_like
 
 
 def get_num_nans(logits: Tensor) -> Tensor:
@@ -29,4 +30,5 @@ def compact_sampling_mask(
     width = min(max_num_kept, logits.shape[1], MAX_COMPACT_SUPPORT)
     ordinals = arange_like(width, running_count).repeat(len(is_kept), 1)
     token_ids = torch.searchsorted(running_count, ordinals, right=True, out_int32=True)
-    return token_ids, pack_bits(is_kept), running_count[:, -1].clone()
+    packed = pack_bits(is_kept).view(torch.uint8)[:, : -(-logits.shape[1] // 8)]
+    return token_ids, packed, running_count[:, -1].clone()

@@ -5,8 +5,9 @@ from torch import Tensor
 from vllm.v1.worker.gpu.sample.logits_processor import LogitsContext
 from vllm.v1.worker.gpu.sample.penalties import PenaltiesState
 
+from .bit_sets import pack_bits, unpack_bits
 from .history import draft_tokens, max_num_drafts
-from .indexing import arange_like, pack_bits, unpack_bits
+from .indexing import arange_like
 
 
 def bincount(
@@ -28,7 +29,7 @@ def bincount(
 
     counts = output_bin_counts.new_zeros(len(reqs), prompt_bin_mask.shape[1] * 32)
     in_prompt = counts.scatter_add_(1, tokens, is_prompt.int()) > 0
-    prompt_bin_mask[reqs] = pack_bits(in_prompt).view(torch.int32)
+    prompt_bin_mask[reqs] = pack_bits(in_prompt)
     counts.zero_().scatter_add_(1, tokens, is_output.int())
     output_bin_counts[reqs] = counts[:, :vocab_size]
 
