@@ -96,9 +96,9 @@ def _gather_of(
     blocks = batch.block_table.view(-1).index_select(0, async_tensor_h2d(entries, device=device))
 
     first_pages = (new_blocks.cumsum() - num_blocks)[:, None]
-    pages = np.where(columns < num_blocks[:, None], first_pages + columns, 0).astype(np.int32)
-    table = batch.block_table.new_empty(*pages.shape, layout.dcp_size)
-    layout.gathered.expand_table(async_tensor_h2d(pages, device=device), table)
+    pages = np.where(columns < num_blocks[:, None], first_pages + columns, 0)
+    replicas = pages[..., None] * layout.dcp_size + np.arange(layout.dcp_size)
+    table = async_tensor_h2d(replicas.astype(np.int32), device=device)
     query_ends = batch.query_ends[rows] - tokens.start
     return CacheGather(
         tokens, blocks, PagedBatch(query_ends, batch.key_lens[rows], table.flatten(1))

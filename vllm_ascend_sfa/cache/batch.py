@@ -1,4 +1,8 @@
-"""How the tokens of a step map to requests and their cache blocks."""
+"""How the tokens of a step map to requests and their cache blocks.
+
+Addresses are int32, and use only products, sums, floor division and comparisons. A2 and A3 run
+searches and most int64 work on the AI-CPU, and may round an int32 `alpha` or remainder above 2^24.
+"""
 
 from typing import NamedTuple
 
@@ -29,10 +33,15 @@ def first_rows(tensor: torch.Tensor, count: int) -> torch.Tensor:
     return tensor if tensor.shape[0] <= count else tensor[:count]
 
 
+def segment_of_indices(ends: torch.Tensor, count: int) -> torch.Tensor:
+    """For each index below `count`, how many of the cumulative int32 `ends` it has reached."""
+    indices = torch.arange(count, dtype=torch.int32, device=ends.device)
+    return (indices.unsqueeze(1) >= ends).sum(1, dtype=torch.int32)
+
+
 def request_of_tokens(query_ends: torch.Tensor, num_tokens: int) -> torch.Tensor:
     """The request of each token, or -1 for padding."""
-    tokens = torch.arange(num_tokens, dtype=query_ends.dtype, device=query_ends.device)
-    requests = torch.searchsorted(query_ends, tokens, right=True)
+    requests = segment_of_indices(query_ends, num_tokens)
     return requests.masked_fill_(requests == query_ends.shape[0], -1)
 
 
@@ -42,9 +51,10 @@ def keep_picks(picks: torch.Tensor, kept: torch.Tensor) -> torch.Tensor:
     The vendor's attention stops reading a row at its first -1.
     """
     tokens, width = picks.shape
-    # The others all land in a spare last column, so the shapes stay fixed.
-    columns = (kept.cumsum(1) - 1).masked_fill_(~kept, width)
-    return picks.new_full((tokens, width + 1), -1).scatter_(1, columns, picks)[:, :width]
+    # The others all land in a spare first column, so the shapes stay fixed.
+    columns = kept.cumsum(1, dtype=torch.int32).mul_(kept)
+    packed = picks.new_full((tokens, width + 1), -1).scatter_(1, columns, picks)
+    return packed[:, 1:].contiguous()
 
 
 def paged_slots(
@@ -54,8 +64,8 @@ def paged_slots(
 
     `requests` broadcasts against `positions`. A padding token may carry any position.
     """
-    columns = block_table.shape[1]
-    entries = requests.clamp(min=0) * columns + (positions // block_size).clamp_(0, columns - 1)
+    columns, pages = block_table.shape[1], positions // block_size
+    entries = requests.clamp(min=0) * columns + pages.clamp(0, columns - 1)
     blocks = block_table.view(-1).index_select(0, entries.view(-1)).view_as(entries)
-    slots = (blocks * block_size + positions % block_size).int()
+    slots = ((blocks - pages) * block_size + positions).int()
     return slots.masked_fill_((requests < 0) | (positions < 0), -1)

@@ -12,22 +12,19 @@ import torch
 
 from vllm_ascend_sfa.cache.batch import keep_picks, paged_slots
 
-# A broadcast over so short an axis is not vectorised. For a large table, a pass for each wins.
-_FEW_REPLICAS = 4
-_LARGE_TABLE = 4096
-
 
 class SlotBuffers(NamedTuple):
     """One entry for each token, so that deriving slots allocates nothing."""
 
     slots: torch.Tensor
     positions: torch.Tensor
+    pages: torch.Tensor
     entries: torch.Tensor
     unused: torch.Tensor
 
     @classmethod
     def empty(cls, tokens: int, device: torch.device) -> Self:
-        dtypes = torch.int32, torch.int32, torch.int32, torch.bool
+        dtypes = *[torch.int32] * 4, torch.bool
         return cls(*(torch.empty(tokens, dtype=dtype, device=device) for dtype in dtypes))
 
 
@@ -42,35 +39,36 @@ class ReplicatedLayout:
     def rows_per_page(self) -> int:
         return self.block_size * self.dcp_size
 
-    def expand_table(self, block_table: torch.Tensor, out: torch.Tensor) -> None:
-        """Write the blocks of each page of the scheduler's [R, C] table into `out` [R, C, D]."""
-        size = self.dcp_size
-        offsets = _count(size, out.device)
-        if size <= _FEW_REPLICAS and block_table.numel() >= _LARGE_TABLE:
-            for offset, column in zip(offsets, out.unbind(2), strict=True):
-                torch.add(offset, block_table, alpha=size, out=column)
-        else:
-            torch.add(offsets, block_table.unsqueeze(-1), alpha=size, out=out)
+    def expand_table(
+        self, block_table: torch.Tensor, scratch: torch.Tensor, out: torch.Tensor
+    ) -> None:
+        """Write the blocks of each page of the scheduler's [R, C] table into `out` [R, C, D].
+
+        `scratch` is [R, C]. Writing one replica at a time would stride two axes of `out`, which
+        only the AI-CPU can do.
+        """
+        first_blocks = torch.mul(block_table, _scalar(self.dcp_size, out.device), out=scratch)
+        torch.add(first_blocks.unsqueeze(-1), _count(self.dcp_size, out.device), out=out)
 
     def slots(
         self,
         block_table: torch.Tensor,
-        requests: torch.Tensor,
+        row_starts: torch.Tensor,
         positions: torch.Tensor,
         buffers: SlotBuffers,
     ) -> torch.Tensor:
         """Cache rows of `positions`, given the scheduler's table, or -1 in the null block.
 
-        The tables of idle and warm-up steps name only that block, so such steps store nothing.
+        `row_starts` is each token's request times the table's width. The tables of idle and
+        warm-up steps name only the null block, so such steps store nothing.
         """
-        slots, offsets, entries, unused = buffers
-        columns, page = block_table.shape[1], _scalar(self.rows_per_page, slots.device)
-        torch.div(offsets.copy_(positions), page, rounding_mode="trunc", out=entries)
-        entries.clamp_(0, columns - 1).add_(requests, alpha=columns)
+        slots, narrow, pages, entries, unused = buffers
+        page_size = _scalar(self.rows_per_page, slots.device)
+        torch.floor_divide(narrow.copy_(positions), page_size, out=pages)
+        torch.clamp(pages, 0, block_table.shape[1] - 1, out=entries).add_(row_starts)
         torch.index_select(block_table.view(-1), 0, entries, out=slots)
         torch.eq(slots, _scalar(0, slots.device), out=unused)
-        torch.add(offsets.remainder_(page), slots, alpha=self.rows_per_page, out=slots)
-        return slots.masked_fill_(unused, -1)
+        return slots.sub_(pages).mul_(page_size).add_(narrow).masked_fill_(unused, -1)
 
 
 @dataclass(frozen=True)
@@ -94,10 +92,10 @@ class ShardedLayout:
         """The [T, K] positions that `rank` owns, as local ones, in order and before all -1."""
         run = positions if self.interleave == 1 else positions // self.interleave
         turn = run // self.dcp_size
-        kept = (torch.sub(run, turn, alpha=self.dcp_size) == rank) & (positions >= 0)
+        kept = (run - turn * self.dcp_size == rank) & (positions >= 0)
         if self.interleave == 1:
             return keep_picks(turn, kept)
-        return keep_picks(torch.add(positions, turn - run, alpha=self.interleave), kept)
+        return keep_picks(positions + (turn - run) * self.interleave, kept)
 
     def picked_slots(
         self, block_table: torch.Tensor, requests: torch.Tensor, positions: torch.Tensor, rank: int

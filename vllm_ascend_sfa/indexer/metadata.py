@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from vllm.config import VllmConfig
 from vllm.distributed.parallel_state import get_tp_group
+from vllm.utils.torch_utils import async_tensor_h2d
 from vllm.v1.attention.backend import CommonAttentionMetadata
 
 from vllm_ascend_sfa.cache.batch import PagedBatch, QueryRun, first_rows
@@ -64,8 +65,15 @@ class AscendSFAIndexerMetadataBuilder(SparseMetadataBuilder):
         self._table = torch.zeros(rows, columns, dtype=torch.int32, device=device)
         tokens = scheduler.max_num_batched_tokens * pcp_size
         self._buffers = SlotBuffers.empty(tokens, device)
-        self._tokens = torch.arange(tokens, dtype=torch.int32, device=device)
-        self._requests = torch.empty_like(self._tokens)
+        self._scratch = self._table.new_empty(rows * block_table_width)
+        self._table_width = block_table_width
+        # Where each token's request starts in the scheduler's table. Decodes upload nothing.
+        starts = torch.arange(rows, dtype=torch.int32, device=device) * block_table_width
+        self._decode_row_starts = {
+            length: starts.unsqueeze(1).expand(-1, length).flatten()
+            for length in (1, 1 + vllm_config.num_speculative_tokens)
+        }
+        self._row_starts = self._table.new_empty(tokens)
         # Cutting a view takes as long as a launch, and decode steps repeat a few sizes.
         self._views = lru_cache(maxsize=1024)(self._cut_views)
         self._table_views = lru_cache(maxsize=1024)(self._cut_table)
@@ -86,7 +94,7 @@ class AscendSFAIndexerMetadataBuilder(SparseMetadataBuilder):
         query_ends = common.query_start_loc[1:]
         query_lens = _query_lens(common, starts, contexts)
         runs, bounds = _query_runs(query_lens, contexts, self._longest_sharing)
-        one_each = runs == [(len(query_lens), 1)] and queries == len(query_lens)
+        shared_len = runs[0].query_len if len(runs) == 1 else None
         table = self._build_table(common, max(bounds), has_padding=queries == starts.item(-2))
         batch, share = PagedBatch(query_ends, common.seq_lens, table), None
         if self._share_buffers is not None:
@@ -99,20 +107,21 @@ class AscendSFAIndexerMetadataBuilder(SparseMetadataBuilder):
         if self.spreads_over_pcp(common):
             slots = self._build_gathered_slots(common)
         else:
-            slots = self._build_slots(common, query_ends, queries, one_each)
+            slots = self._build_slots(common, query_lens, queries, shared_len)
         return AscendSFAIndexerMetadata(batch, slots, runs, bounds, share, owner=self)
 
     def graph_updates(self) -> HostArguments:
         return {"context_bounds": self._context_bounds}
 
-    def _cut_views(self, count: int) -> tuple[torch.Tensor, torch.Tensor, SlotBuffers]:
-        buffers = SlotBuffers(*(buffer[:count] for buffer in self._buffers))
-        return self._tokens[:count], self._requests[:count], buffers
+    def _cut_views(self, count: int, query_len: int | None) -> tuple[torch.Tensor, SlotBuffers]:
+        row_starts = self._row_starts if query_len is None else self._decode_row_starts[query_len]
+        return row_starts[:count], SlotBuffers(*(buffer[:count] for buffer in self._buffers))
 
-    def _cut_table(self, rows: int, pages: int) -> tuple[torch.Tensor, torch.Tensor]:
-        """The table of `rows` requests, and its first pages as [rows, pages, DCP size]."""
+    def _cut_table(self, rows: int, pages: int) -> tuple[torch.Tensor, ...]:
+        """The table of `rows` requests, its first pages as [rows, pages, DCP size], and scratch."""
         table = self._table[:rows]
-        return table, table.unflatten(1, (-1, self._layout.dcp_size))[:, :pages]
+        live = table.unflatten(1, (-1, self._layout.dcp_size))[:, :pages]
+        return table, live, self._scratch[: rows * pages].view(rows, pages)
 
     def _build_table(
         self, common: CommonAttentionMetadata, longest_context: int, has_padding: bool
@@ -124,8 +133,8 @@ class AscendSFAIndexerMetadataBuilder(SparseMetadataBuilder):
         # Columns past the longest context keep older ids, which are in range and never used.
         if (columns := max(-(-longest_context // layout.rows_per_page), 1)) < pages.shape[1]:
             pages = pages[:, :columns]
-        table, live = self._table_views(*pages.shape)
-        layout.expand_table(pages, live)
+        table, live, scratch = self._table_views(*pages.shape)
+        layout.expand_table(pages, scratch, live)
         if has_padding:
             empty = torch.eq(common.seq_lens, 0, out=self._buffers.unused[: common.num_reqs])
             live.masked_fill_(empty.view(-1, 1, 1), 0)
@@ -134,18 +143,19 @@ class AscendSFAIndexerMetadataBuilder(SparseMetadataBuilder):
     def _build_slots(
         self,
         common: CommonAttentionMetadata,
-        query_ends: torch.Tensor,
+        query_lens: np.ndarray,
         queries: int,
-        one_each: bool,
+        shared_len: int | None,
     ) -> torch.Tensor:
         padded, count = common.positions.shape[0], min(queries, common.num_actual_tokens)
-        tokens, requests, buffers = self._views(count)
-        if one_each:
-            requests = tokens
+        if shared_len in self._decode_row_starts:
+            row_starts, buffers = self._views(count, shared_len)
         else:
-            torch.searchsorted(query_ends, tokens, out_int32=True, right=True, out=requests)
+            row_starts, buffers = self._views(count, None)
+            starts = np.arange(len(query_lens), dtype=np.int32) * self._table_width
+            async_tensor_h2d(starts.repeat(query_lens)[:count], out=row_starts)
         positions = first_rows(common.positions, count)
-        slots = self._layout.slots(common.block_table_tensor, requests, positions, buffers)
+        slots = self._layout.slots(common.block_table_tensor, row_starts, positions, buffers)
         if count < padded:
             slots = self._buffers.slots[:padded]
             slots[count:].fill_(-1)
@@ -154,8 +164,9 @@ class AscendSFAIndexerMetadataBuilder(SparseMetadataBuilder):
     def _build_gathered_slots(self, common: CommonAttentionMetadata) -> torch.Tensor:
         assert self.pcp_manager is not None
         rows, positions, stored = self.pcp_manager.gathered_tokens()
-        *_, buffers = self._views(rows.shape[0])
-        slots = self._layout.slots(common.block_table_tensor, rows, positions, buffers)
+        row_starts, buffers = self._views(rows.shape[0], None)
+        torch.mul(rows, self._table_width, out=row_starts)
+        slots = self._layout.slots(common.block_table_tensor, row_starts, positions, buffers)
         return slots.masked_fill_(~stored, -1)
 
 

@@ -67,7 +67,8 @@ class SparseMLA(MultiHeadLatentAttentionWrapper):
         if not self.skip_topk:
             self._pick(hidden_states, low_rank_query, cos, sin, picks)
         elif window := self.mla_attn.window:
-            picks = keep_picks(picks, picks >= (positions - window + 1).clamp_(min=0).unsqueeze(1))
+            first_visible = (positions.int() - (window - 1)).clamp_(min=0)
+            picks = keep_picks(picks, picks >= first_visible.unsqueeze(1))
 
         key_rope = self._ops.rope(key_rope.unsqueeze(1), cos, sin, interleaved=True).squeeze(1)
         new_rows = torch.cat([parts.kv_a_layernorm(latent), key_rope], -1)
@@ -76,11 +77,26 @@ class SparseMLA(MultiHeadLatentAttentionWrapper):
         query_rope = self._ops.rope(query_rope, cos, sin, interleaved=True)
 
         # The up projections move to the query and the output, so attention runs on the latent.
-        key_up, value_up = parts.kv_b_proj.weight.view(heads, -1, LATENT_WIDTH).split(
-            [self._key_width, self._value_width], 1
-        )
+        key_up, value_up = self._up_projections()
         out = self.mla_attn(_per_head(query, key_up), query_rope, new_rows, picks, self.skip_topk)
         return parts.o_proj(_per_head(out, value_up.mT).reshape(tokens, -1))[0]
+
+    def process_weights_after_loading(self) -> None:
+        """Put the key rows of all heads before their value rows, in the weight's own memory.
+
+        A checkpoint has them head by head, and a card would copy such slices before each product.
+        """
+        projection = self._parts.kv_b_proj
+        by_head = projection.weight.data.view(self.mla_attn.num_heads, -1, LATENT_WIDTH)
+        halves = by_head.clone().split([self._key_width, self._value_width], 1)
+        for stored, half in zip(self._up_projections(), halves, strict=True):
+            stored.copy_(half)
+
+    def _up_projections(self) -> tuple[torch.Tensor, ...]:
+        """The dense [N, width, 512] matrices that give each head its key and its value."""
+        heads, weight = self.mla_attn.num_heads, self._parts.kv_b_proj.weight.data
+        halves = weight.split([heads * self._key_width, heads * self._value_width])
+        return tuple(half.view(heads, -1, LATENT_WIDTH) for half in halves)
 
     def _rope_tables(self, positions: torch.Tensor) -> tuple[torch.Tensor, ...]:
         """vLLM's angles, YaRN included. The indexer's are the same; only its pairing may differ."""

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from vllm_ascend_sfa.cache.formats import movable
 from vllm_ascend_sfa.ops.quantise import pack_main_rows, quantise_indexer_rows
 
 
@@ -14,8 +13,13 @@ def write_rows(rows: Sequence[Tensor], slots: Tensor, planes: Sequence[Tensor]) 
     # already holds instead.
     live = (slots > 0) & (slots < planes[0].shape[0])
     targets = (slots * live).long()
-    for values, plane in zip(map(movable, rows), map(movable, planes), strict=True):
+    for values, plane in zip(map(_as_words, rows), map(_as_words, planes), strict=True):
         plane.index_copy_(0, targets, torch.where(live.unsqueeze(1), values, plane[:1]))
+
+
+def _as_words(rows: Tensor) -> Tensor:
+    """A2 and A3 scatter 8-bit values only on the AI-CPU. Every 8-bit row is whole int32 words."""
+    return rows.view(torch.int32) if rows.dtype.itemsize == 1 else rows
 
 
 def write_main_c8(latent: Tensor, rope: Tensor, slots: Tensor, cache: Tensor) -> None:

@@ -119,8 +119,11 @@ def _scores(
         live = slice(reach - start * block_size)
         stretch = take_rows(keys, blocks).view(requests, -1, width)[:, live].float()
         # A CPU's threads share a product best along its left side, so that is the longer one.
-        logits = torch.bmm(stretch, query.mT).mT if queries == 1 else torch.bmm(query, stretch.mT)
-        scores = torch.bmm(weights, logits.relu_().view(requests * queries, heads, -1))
+        if queries == 1:
+            logits = torch.bmm(stretch, query.mT).relu_().mT
+        else:
+            logits = torch.bmm(query, stretch.mT).relu_()
+        scores = torch.bmm(weights, logits.view(requests * queries, heads, -1))
         scores = scores.view(requests, queries, -1)
         if key_scales:
             scores.mul_(key_scales[0].index_select(0, blocks).view(requests, 1, -1)[..., live])

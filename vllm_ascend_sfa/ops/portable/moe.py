@@ -11,6 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from vllm_ascend_sfa.cache.batch import segment_of_indices
 from vllm_ascend_sfa.ops.contract import Routing
 from vllm_ascend_sfa.ops.matmul import bmm
 from vllm_ascend_sfa.ops.workspace import tile_elements
@@ -58,7 +59,7 @@ def run_in_tiles(
     rows, tile_experts = _place_in_tiles(experts.view(-1), num_experts, tile_rows)
     num_rows = tile_experts.shape[0] * tile_rows
 
-    tokens = torch.arange(experts.numel(), device=x.device) // experts.shape[1]
+    tokens = torch.arange(experts.numel(), dtype=torch.int32, device=x.device) // experts.shape[1]
     row_tokens = tokens.new_zeros(num_rows + 1).scatter_(0, rows, tokens)
     row_tokens = row_tokens[:num_rows].view(-1, tile_rows)
     results = x.new_empty(num_rows + 1, hidden)
@@ -77,16 +78,22 @@ def run_in_tiles(
 
 
 def _place_in_tiles(experts: Tensor, num_experts: int, tile_rows: int) -> tuple[Tensor, Tensor]:
-    """The row of each choice, and the expert of each tile. Id -1 gets the row after the last."""
-    choices, device = experts.shape[0], experts.device
-    num_tiles = (choices + min(num_experts, choices) * (tile_rows - 1)) // tile_rows
-    ordered, order = experts.long().sort()
-    starts = torch.searchsorted(ordered, torch.arange(num_experts + 1, device=device))
-    tiles = (starts.diff() + tile_rows - 1) // tile_rows
-    tile_ends = tiles.cumsum(0)
+    """The row of each choice, and the expert of each tile. Id -1 gets the row after the last.
 
-    shift = (tile_ends - tiles) * tile_rows - starts[:-1]
-    rows = torch.arange(choices, device=device) + shift.index_select(0, ordered.clamp(min=0))
-    rows.masked_fill_(ordered < 0, num_tiles * tile_rows)
-    tile_experts = torch.searchsorted(tile_ends, torch.arange(num_tiles, device=device), right=True)
-    return torch.empty_like(rows).scatter_(0, order, rows), tile_experts.clamp_(max=num_experts - 1)
+    A2 and A3 keep sums and scatters on the AI Core only in int32, and sorts only in floats.
+    """
+    choices = experts.shape[0]
+    num_tiles = (choices + min(num_experts, choices) * (tile_rows - 1)) // tile_rows
+    # The choices of other ranks form a last group, so that they move no one else's rows.
+    groups = experts.masked_fill(experts < 0, num_experts)
+    loads = groups.new_zeros(num_experts + 1).scatter_add_(0, groups, torch.ones_like(groups))
+    tiles = (loads + (tile_rows - 1)) // tile_rows
+    tile_ends = tiles.cumsum(0, dtype=torch.int32)
+    shifts = (tile_ends - tiles) * tile_rows - (loads.cumsum(0, dtype=torch.int32) - loads)
+
+    places = torch.arange(choices, dtype=torch.int32, device=experts.device)
+    if choices > 1:  # a sort of one element would run on the AI-CPU
+        places = torch.empty_like(places).scatter_(0, groups.float().sort().indices, places)
+    rows = places.add_(shifts.index_select(0, groups))
+    rows.masked_fill_(experts < 0, num_tiles * tile_rows)
+    return rows, segment_of_indices(tile_ends, num_tiles).clamp_(max=num_experts - 1)
