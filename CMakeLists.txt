@@ -29,6 +29,8 @@ target_compile_options(kernels PRIVATE ${gcc_toolchain})
 # find_package(Torch) is avoided because PyPI's torch makes it search for a CUDA toolkit.
 add_library(binding OBJECT csrc_ascendc/torch_binding.cpp)
 target_compile_features(binding PRIVATE cxx_std_20)
+# find_package(ASC) empties CMAKE_CXX_FLAGS_RELEASE.
+target_compile_options(binding PRIVATE -O2 -DNDEBUG)
 target_include_directories(binding SYSTEM PRIVATE
   "${TORCH_PACKAGE_DIR}/include"
   "${TORCH_PACKAGE_DIR}/include/torch/csrc/api/include"

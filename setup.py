@@ -2,6 +2,7 @@
 
 import importlib.util
 import os
+import re
 import shutil
 import subprocess
 from pathlib import Path
@@ -11,8 +12,8 @@ from setuptools.command.build_ext import build_ext
 from setuptools.errors import CompileError
 
 SOURCE_DIR = Path(__file__).resolve().parent
-ARCHITECTURE_BY_SOC_PREFIX = {
-    "ascend910b": "dav-2201",  # A2
+ARCHITECTURE_BY_SOC = {
+    r"ascend910b\d": "dav-2201",  # A2. Without the digit it is a first-generation 910.
     "ascend910_93": "dav-2201",  # A3
     "ascend950": "dav-3510",
 }
@@ -45,12 +46,14 @@ def check_cann() -> None:
 
 def architecture() -> str:
     soc = os.environ.get("SOC_VERSION", "")
-    for prefix, name in ARCHITECTURE_BY_SOC_PREFIX.items():
-        if soc.lower().startswith(prefix):
+    for pattern, name in ARCHITECTURE_BY_SOC.items():
+        if re.match(pattern, soc, re.IGNORECASE):
             return name
     raise KernelBuildError(
-        f"SOC_VERSION ({soc!r}) names no supported chip. Set it from `npu-smi info`, for example "
-        "to Ascend910B1 (A2), Ascend910_9391 (A3) or Ascend950PR_9599."
+        f"SOC_VERSION ({soc!r}) names no supported chip. On an A2, put Ascend before the name "
+        "that `npu-smi info` shows, as in Ascend910B1. On an A3 or a 950, join the Chip Name and "
+        "the NPU Name of `npu-smi info -t board -i 0` (on an A3, add `-c 0`), as in "
+        "Ascend910_9391 or Ascend950PR_9599."
     )
 
 

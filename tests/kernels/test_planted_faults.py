@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from tests.kernels import build
-from tests.kernels.build import ARCH_950, ARCH_A2_A3, KERNEL_DIR, CompileError
+from tests.kernels.build import ARCH_950, ARCH_A2_A3, KERNEL_DIR, CompileError, run_compiler
 from tests.kernels.cases import differing_bytes, make_arguments, mixed_slots, portable_result
 from tests.kernels.program import ProgramCrash, run_program
 from tests.kernels.protocol import INDEXER, KERNELS, MAIN, RuleViolation
@@ -221,5 +221,17 @@ def test_the_sanitisers_watch_the_kernels_own_code(tmp_path):
 def test_the_device_launch_passes_what_the_modelled_launch_passes(kernel):
     """No C++ compiler reads the one line with <<<>>>, so it is held against its twin."""
     text = (KERNEL_DIR / f"{kernel}.asc").read_text()
-    ((name, arguments),) = re.findall(r"ICPU_RUN_KF\((\w+), cores, (.*)\);", text)
+    ((name, arguments),) = re.findall(r"HOST_MODEL_LAUNCH\((\w+), cores, (.*)\);", text)
     assert f"#else\n  {name}<<<cores, 0, stream>>>({arguments});\n#endif" in text
+
+
+@pytest.mark.parametrize("kernel", KERNELS)
+@pytest.mark.parametrize("cpu_debug", [False, True])
+def test_canns_compiler_reads_the_device_launch_in_every_run_mode(kernel, cpu_debug, tmp_path):
+    """The vendor's samples keep <<<>>> under ASCENDC_CPU_DEBUG, and include one more header."""
+    for header in ("kernel_operator.h", "cpu_debug_launch.h"):
+        (tmp_path / header).write_text(f"read {header}")
+    mode = ["-DASCENDC_CPU_DEBUG"] * cpu_debug
+    text = run_compiler("-E", "-x", "c++", *mode, f"-I{tmp_path}", KERNEL_DIR / f"{kernel}.asc")
+    assert f"{kernel}_kernel<<<" in text and "HOST_MODEL" not in text
+    assert ("read cpu_debug_launch.h" in text.partition("read kernel_operator.h")[2]) == cpu_debug

@@ -1,5 +1,10 @@
-"""setup.py through its build backend, on a small copy of the project with a stand-in for cmake."""
+"""setup.py through its build backend, on a small copy of the project with a stand-in for cmake.
 
+CMakeLists.txt through the real cmake, with a stand-in for CANN's package.
+"""
+
+import json
+import os
 import shutil
 import subprocess
 import sys
@@ -17,6 +22,22 @@ echo "$@" >> "$CMAKE_LOG"
 if [ "$1" = --build ]; then echo kernels > "$2/_C.so"; else /bin/mkdir -p "$4"; fi
 exit ${CMAKE_STATUS:-0}
 """
+
+# As much of CANN's CMake package as configuring needs. The real one empties those flags too.
+FAKE_ASC_PACKAGE = {
+    "ASCConfig.cmake": """
+        list(APPEND CMAKE_MODULE_PATH "${CMAKE_CURRENT_LIST_DIR}")
+        set(CMAKE_CXX_FLAGS_RELEASE "")""",
+    "CMakeDetermineASCCompiler.cmake": """
+        file(WRITE "${CMAKE_PLATFORM_INFO_DIR}/CMakeASCCompiler.cmake"
+          "set(CMAKE_ASC_COMPILER /bin/true)\nset(CMAKE_ASC_SOURCE_FILE_EXTENSIONS asc)")
+        set(CMAKE_ASC_COMPILER /bin/true)
+        set(CMAKE_ASC_COMPILER_ENV_VAR ASC)""",
+    "CMakeASCInformation.cmake": """
+        set(CMAKE_ASC_COMPILE_OBJECT "<CMAKE_ASC_COMPILER> <FLAGS> <SOURCE>")
+        set(CMAKE_ASC_CREATE_SHARED_LIBRARY "<CMAKE_ASC_COMPILER> <OBJECTS>")""",
+    "CMakeTestASCCompiler.cmake": "",
+}
 
 
 class Project:
@@ -128,7 +149,8 @@ def test_the_sdist_holds_the_kernel_sources(project):
 @pytest.mark.parametrize(
     ("change", "remedy"),
     [
-        ({"SOC_VERSION": ""}, "npu-smi info"),
+        ({"SOC_VERSION": ""}, "npu-smi info -t board"),
+        ({"SOC_VERSION": "Ascend910B"}, "no supported chip"),
         ({"SOC_VERSION": "Ascend310P3"}, "no supported chip"),
         ({"ASCEND_HOME_PATH": ""}, "set_env.sh"),
         (
@@ -148,3 +170,26 @@ def test_a_requested_build_fails_with_the_remedy(project, change, remedy):
 def test_an_isolated_build_names_the_pip_option(project, package):
     shutil.rmtree(project.site / package)
     assert "--no-build-isolation" in project.failure(**project.cann)
+
+
+@pytest.mark.skipif(shutil.which("cmake") is None, reason="cmake is not installed")
+def test_the_binding_is_optimised_although_cann_empties_the_release_flags(tmp_path):
+    package = tmp_path / "lib64/cmake"
+    package.mkdir(parents=True)
+    for name, text in FAKE_ASC_PACKAGE.items():
+        (package / name).write_text(text)
+    definitions = [
+        "-DCMAKE_BUILD_TYPE=Release",
+        "-DCMAKE_ASC_ARCHITECTURES=dav-2201",
+        f"-DTORCH_PACKAGE_DIR={tmp_path}",
+        f"-DTORCH_NPU_PACKAGE_DIR={tmp_path}",
+        "-DCMAKE_EXPORT_COMPILE_COMMANDS=ON",
+    ]
+    subprocess.run(
+        ["cmake", "-S", REPO_ROOT, "-B", tmp_path / "build", *definitions],
+        env=os.environ | {"ASCEND_HOME_PATH": str(tmp_path)},
+        check=True,
+    )
+    commands = json.loads((tmp_path / "build/compile_commands.json").read_text())
+    (binding,) = (each["command"] for each in commands if each["file"].endswith("binding.cpp"))
+    assert {"-O2", "-DNDEBUG"} <= set(binding.split()) and "-O3" not in binding

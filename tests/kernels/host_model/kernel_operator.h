@@ -5,7 +5,8 @@
 #include "tensors.h"
 #include "vector_instructions.h"
 
-#define ASCENDC_CPU_DEBUG 1
+// Not CANN's ASCENDC_CPU_DEBUG, under which its compiler still reads <<<>>>.
+#define ASCEND_SFA_HOST_MODEL 1
 
 #define __global__
 #define __vector__
@@ -13,7 +14,8 @@
 #define __gm__
 #define GM_ADDR __gm__ uint8_t*
 
-#define ICPU_RUN_KF(kernel, cores, ...) host_model::launch(cores, [&] { kernel(__VA_ARGS__); })
+#define HOST_MODEL_LAUNCH(kernel, cores, ...) \
+  host_model::launch(cores, [&] { kernel(__VA_ARGS__); })
 
 namespace host_model {
 
