@@ -6,7 +6,7 @@ vLLM asks while it is still resolving its platform, so nothing here may touch `c
 import os
 import re
 from collections.abc import Callable, Mapping
-from importlib.metadata import entry_points, version
+from importlib.metadata import PackageNotFoundError, entry_points, version
 from importlib.util import find_spec
 from typing import NamedTuple
 
@@ -17,6 +17,7 @@ DEVICE_VARIABLE = "VLLM_ASCEND_SFA_DEVICE"
 VLLM_VERSION = "0.35.0"
 # Builds of the release, such as 0.35.0+empty, have the same Python code.
 _SUPPORTED_VLLM = re.compile(rf"{re.escape(VLLM_VERSION)}(\.post\d+)?(\+|$)")
+TORCH_RELEASES = ("2.13", "2.14")  # each with the torch-npu of the same number
 
 
 class DeviceChoice(NamedTuple):
@@ -68,12 +69,36 @@ def _device_for_machine() -> DeviceChoice:
 def why_no_npu() -> str | None:
     if find_spec("torch_npu") is None:
         return "torch-npu is not installed"
+    check_torch_pair()
     try:
         from vllm_ascend_sfa.device.npu import device_count
 
         return None if device_count() else "no NPU is visible"
     except (ImportError, OSError, RuntimeError) as error:
         return f"torch-npu does not load ({error})"
+
+
+def installed_version(package: str) -> str | None:
+    try:
+        return version(package)
+    except PackageNotFoundError:
+        return None
+
+
+def check_torch_pair() -> None:
+    """Imports neither. Patches and builds, such as 2.13.0.post1+dev20261216, count as releases."""
+    torch, torch_npu = installed_version("torch"), installed_version("torch-npu")
+    if torch is None or torch_npu is None:
+        return
+    if not any(torch.startswith(f"{r}.") and torch_npu.startswith(f"{r}.") for r in TORCH_RELEASES):
+        pairs = " or ".join(
+            f"torch {release} with torch-npu {release}" for release in TORCH_RELEASES
+        )
+        raise ConfigurationError(
+            f"torch {torch} with torch-npu {torch_npu}",
+            "vllm-ascend-sfa does not support this pair",
+            f"Install {pairs}",
+        )
 
 
 def other_platform_plugins() -> dict[str, Callable[[], str | None]]:

@@ -4,9 +4,12 @@ import logging
 import os
 import subprocess
 import sys
+import tomllib
 from importlib.metadata import requires
+from pathlib import Path
 
 import pytest
+from packaging.requirements import Requirement
 from vllm import platforms
 from vllm.platforms import current_platform, resolve_current_platform_cls_qualname
 from vllm.utils.import_utils import import_pynvml
@@ -57,8 +60,17 @@ class Machine:
         (info.parent / f"{module}.py").write_text(f"def register():\n    return {answer}\n")
 
     def use_vllm(self, version):
-        info = self.install("vllm", "unused", "unused", "unused")
-        (info / "METADATA").write_text(f"Name: vllm\nVersion: {version}\n")
+        self.use_version("vllm", version)
+
+    def use_version(self, package, version):
+        info = self.install(package, "unused", "unused", "unused")
+        (info / "METADATA").write_text(f"Name: {package}\nVersion: {version}\n")
+
+    def use_torch(self, torch, torch_npu):
+        self.use_version("torch", torch)
+        self.use_version("torch_npu", torch_npu)
+        (self._directory / "torch_npu/torch_npu.py").write_text("raise ImportError('no CANN')")
+        self._patch.delitem(sys.modules, "torch_npu")
 
     def platform(self):
         register_platform.cache_clear()
@@ -186,6 +198,43 @@ def test_other_builds_of_the_release_are_accepted(machine, version):
     assert choose_device().device == "cpu"
 
 
+def declared(package):
+    project = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())["project"]
+    listed = map(Requirement, project["dependencies"] + project["optional-dependencies"]["npu"])
+    return next(each.specifier for each in listed if each.name == package)
+
+
+@pytest.mark.parametrize(
+    ("torch", "torch_npu"),
+    [("2.14.0+cpu", "2.14.0"), ("2.13.0", "2.13.0"), ("2.13.0+cpu", "2.13.0.post1+dev20261216")],
+)
+def test_a_supported_pair_installs_and_is_loaded(machine, torch, torch_npu):
+    assert torch in declared("torch") and torch_npu in declared("torch-npu")
+    assert "0.35.0+empty" in declared("vllm")
+    machine.use_torch(torch, torch_npu)
+    assert choose_device().reason.startswith("torch-npu does not load (no CANN)")
+
+
+@pytest.mark.parametrize(
+    ("torch", "torch_npu"),
+    [
+        ("2.14.0", "2.13.0"),
+        ("2.10.0+cpu", "2.10.0.post4"),
+        ("2.15.0", "2.15.0"),
+        ("2.1.0", "2.1.0"),
+    ],
+)
+def test_another_pair_is_refused_by_name_where_an_npu_is_sought(
+    machine, monkeypatch, torch, torch_npu
+):
+    machine.use_torch(torch, torch_npu)
+    with pytest.raises(ConfigurationError, match=r"Install torch 2\.13 with .* or torch") as caught:
+        choose_device()
+    assert str(caught.value).startswith(f"torch {torch} with torch-npu {torch_npu}: ")
+    monkeypatch.setenv(VARIABLE, "cpu")
+    assert choose_device().device == "cpu"
+
+
 def test_the_declared_dependency_is_the_supported_release():
     (vllm,) = (each for each in requires("vllm-ascend-sfa") if each.startswith("vllm"))
     assert f">={discovery.VLLM_VERSION}" in vllm
@@ -199,6 +248,7 @@ class Other(Platform):
 """
 LOAD_PLUGINS = """
 import sys
+import tomllib
 from vllm.platforms import current_platform
 from vllm.plugins import load_general_plugins
 
