@@ -5,22 +5,66 @@ from typing import Any
 
 import torch
 from vllm.config import CUDAGraphMode, VllmConfig
+from vllm.distributed.parallel_state import get_world_group
 
 from vllm_ascend_sfa.cache.formats import CacheFormat
 from vllm_ascend_sfa.device import current_device
+from vllm_ascend_sfa.errors import ConfigurationError
 from vllm_ascend_sfa.ops.contract import Implementation, Operators, Routing
-from vllm_ascend_sfa.ops.selection import choose_operator
+from vllm_ascend_sfa.ops.selection import Use, choose_operator, pool_findings, run_probes
 from vllm_ascend_sfa.ops.shapes import OperatorShapes
 from vllm_ascend_sfa.options.additional import attention_window
 from vllm_ascend_sfa.options.formats import indexer_cache_format, main_cache_format
 from vllm_ascend_sfa.options.operators import forced_portable
 
+_agreed: dict[Use, str | None] = {}
+
+
+def agree_on_operators(config: VllmConfig) -> None:
+    """Run the probes, and pool their results. Every rank calls this once, before it builds layers.
+
+    Layers cannot do it: pipeline stages build different ones, and only the last builds the draft.
+    The world group spans data-parallel engines too, which share the MoE's collectives.
+    """
+    device, forced = current_device(), forced_portable(config)
+    if (chip := device.chip()) is None:
+        return
+    uses = [use for use in operator_uses(config) if use[0] not in forced]
+    new_graph = device.new_graph if uses_graphs(config) else None
+    own: Any
+    try:
+        own = run_probes(uses, chip, torch.device(device.type), new_graph)
+    except ConfigurationError as dead_device:  # the others are waiting to hear from this rank
+        own = dead_device
+    world = get_world_group()
+    by_rank = [own] * world.world_size
+    torch.distributed.all_gather_object(by_rank, own, group=world.cpu_group)
+    for rank, outcome in enumerate(by_rank):
+        if isinstance(outcome, ConfigurationError):
+            operator, cause, remedy = outcome.args
+            raise ConfigurationError(f"{operator} on rank {rank}", cause, remedy)
+    _agreed.update(pool_findings(by_rank))
+
+
+def operator_uses(config: VllmConfig) -> list[Use]:
+    """What the layers of all stages, and of the draft, will ask for."""
+    depth = config.model_config.hf_text_config.num_hidden_layers
+    layers = [operator_shapes(config, layer) for layer in (*range(depth), None)]
+    if config.speculative_config is not None:
+        draft = config.speculative_config.apply_draft_overrides(config)
+        layers += [operator_shapes(draft, layer) for layer in (depth, None)]
+    uses = ((name, shapes.seen_by(name)) for shapes in layers for name in shapes.used_operators)
+    return list(dict.fromkeys(uses))
+
+
+def uses_graphs(config: VllmConfig) -> bool:
+    return config.compilation_config.cudagraph_mode != CUDAGraphMode.NONE
+
 
 def operators_for(config: VllmConfig, layer: int | None = None) -> Operators:
     """Layers share the choice of each operator, so its probe and its warning come once."""
-    uses_graphs = config.compilation_config.cudagraph_mode != CUDAGraphMode.NONE
-    chip = current_device().chip()
-    return _choose(operator_shapes(config, layer), chip, forced_portable(config), uses_graphs)
+    settings = current_device().chip(), forced_portable(config), uses_graphs(config)
+    return _choose(operator_shapes(config, layer), *settings)
 
 
 def operator_shapes(config: VllmConfig, layer: int | None = None) -> OperatorShapes:
@@ -63,8 +107,9 @@ def _choose(shapes: OperatorShapes, *settings: Any) -> Operators:
 
 @cache
 def _choose_one(
-    name: str, shapes: OperatorShapes, chip: str | None, forced: frozenset[str], uses_graphs: bool
+    name: str, shapes: OperatorShapes, chip: str | None, forced: frozenset[str], graphs: bool
 ) -> Implementation:
     device = current_device()
-    new_graph = device.new_graph if uses_graphs else None
-    return choose_operator(name, shapes, chip, torch.device(device.type), forced, new_graph)
+    new_graph = device.new_graph if graphs else None
+    where = torch.device(device.type)
+    return choose_operator(name, shapes, chip, where, forced, new_graph, _agreed)

@@ -1,5 +1,6 @@
 """Running an Ascend operator against the portable one, on the device at hand."""
 
+import secrets
 import time
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
@@ -10,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
+from vllm_ascend_sfa.errors import ConfigurationError
 from vllm_ascend_sfa.ops.ascend import ascend_implementation
 from vllm_ascend_sfa.ops.ascend.limits import unsupported
 from vllm_ascend_sfa.ops.portable import PORTABLE
@@ -50,7 +52,10 @@ def probe_operator(
     device: torch.device,
     new_graph: GraphFactory | None = None,
 ) -> ProbeResult:
-    """Compare the two implementations eagerly and then, given `new_graph`, in a replay."""
+    """Compare the two implementations eagerly and then, given `new_graph`, in a replay.
+
+    Raises only if the attempt has left the device unable to compute.
+    """
     if reason := unsupported(name, shapes, chip):
         return ProbeResult(False, f"not run: {reason}")
     ascend_seconds = portable_seconds = problem = None
@@ -71,8 +76,24 @@ def probe_operator(
                 break
     except Exception as error:
         problem = f"{type(error).__name__}: {' '.join(str(error).split())}"
+        if not _still_computes(device):
+            raise ConfigurationError(
+                f"Operator {name}",
+                f"the NPU computes nothing since its probe failed ({stage}{problem})",
+                f'Add "{name}" to portable_operators in --additional-config, which skips the probe',
+            ) from error
     detail = stage + problem if problem else ascend.reason
     return ProbeResult(not problem, detail, ascend_seconds, portable_seconds)
+
+
+def _still_computes(device: torch.device) -> bool:
+    """torch_npu raises an error of its launch thread once, and then drops every launch quietly."""
+    # Memory may still hold the sum of an earlier check, so the terms are new.
+    terms = [secrets.randbelow(2**20) for _ in range(8)]
+    try:
+        return torch.tensor(terms, dtype=torch.float32, device=device).sum().item() == sum(terms)
+    except RuntimeError:
+        return False
 
 
 def _run(
