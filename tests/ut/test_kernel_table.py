@@ -56,6 +56,11 @@ def gather(dtype, shape, index_shape):
     return call("Gather", table, -1, index, tensor(dtype, *index_shape))
 
 
+def scatter(shape, axis, index_shape):
+    index, source = tensor("int64", *index_shape), tensor("int32", *index_shape)
+    return call("InplaceScatter", tensor("int32", *shape), axis, index, source, 0)
+
+
 # A call, its outcome on an A2 or A3, and its outcome on a 950.
 EXPECTED = [
     *((call("Arange", ONE, ONE, ONE, out), REFUSED, REFUSED) for out in (u8, i8, i16)),
@@ -113,6 +118,8 @@ EXPECTED = [
     (call("ReduceSum", u8, u8), CPU, CPU),
     (call("ReduceSum", u8, i32), CORE, CORE),
     (call("MaxDim", i32, 0, 0, i32, i64), REFUSED, CORE),
+    (call("Bincount", i64, 0, i64), CPU, CORE),
+    (call("Bincount", i64, bf16, 0, f64), CPU, CPU),
     (call("Sort", i32, 0, 0, 0, i32, i64), CPU, CORE),
     (call("Topk", i64, 1, 0, 1, 1, i64, i64), CPU, CORE),
     (call("Topk", f32, 1, 0, 1, 1, f32, i64), CORE, CORE),
@@ -120,6 +127,9 @@ EXPECTED = [
     (call("InplaceScatter", i64, 0, i64, i64, 0), CPU, CORE),
     (call("ScatterAdd", i64, 0, i64, i64, i64), CPU, CORE),
     (call("ScatterAdd", i32, 0, i64, i32, i32), CORE, CORE),
+    (scatter((4, 6, 8), 2, (2, 6, 3)), CORE, CORE),
+    (scatter((4, 6, 8), 1, (4, 2, 8)), CORE, CORE),
+    (scatter((4, 6, 8), 2, (4, 2, 8)), CPU, CORE),
     (call("ScatterReduce", f32, 0, i64, f32, 1, 1, f32), CORE, CORE),
     (call("ScatterReduce", f32, 0, i64, f32, 3, 1, f32), REFUSED, CORE),
     (call("InplaceIndexCopy", i8, 0, i64, i8), CPU, CORE),
@@ -155,6 +165,8 @@ EXPECTED = [
     (write_to((4, 6), (20, 2)), CPU, CORE),
     (write_to((4, 6, 31), (1000, 64, 1)), CPU, CORE),
     (write_to((4, 6, 32), (1000, 64, 1)), CORE, CORE),
+    (write_to((4, 8, 2), (64, 1, 8)), CORE, CORE),
+    (write_to((4, 8, 3), (64, 1, 8)), CPU, CORE),
     (call("Mul", i32, i32, tensor("int32", 4, 8, strides=(20, 2))), CPU, CORE),
     # Fused operators
     (call("Quantize", bf16, f32, i32, 2, 0, i8), CORE, CORE),

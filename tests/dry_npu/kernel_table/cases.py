@@ -63,6 +63,11 @@ def rounded_division(call: Call, chip: str) -> Verdict | None:
     return _inexact(mode == 1 and dtype in ("int32", "int64") and not exact, f"truncated {dtype}")
 
 
+def bincount_weights(call: Call, chip: str) -> Verdict | None:
+    weights = call.tensors[1:-1]
+    return _ai_cpu(weights and weights[0].dtype != "float32", "weights that are summed in float64")
+
+
 def integers_with_float(call: Call, chip: str) -> Verdict | None:
     widens = call.scalars[0].dtype == "float64" and call.tensors[0].dtype not in FLOATS
     return _ai_cpu(widens and chip != "950", "integers and a float scalar are compared in float64")
@@ -184,7 +189,7 @@ def put_without_atomics(call: Call, chip: str) -> Verdict | None:
         return None
     start = min(indices)
     if math.prod(indices[start].shape) > 100:
-        return _ai_cpu(True, f"{target.dtype} values at over 100 indices")
+        return Verdict(Outcome.AI_CPU, f"{target.dtype} values at over 100 indices")
     row = math.prod(target.shape[len(call.tensor_lists[0]) :])
     wide = 70 < row <= 100 or row * math.prod(target.shape[:start]) > 128
     large = row <= 100 and math.prod(target.shape) > 5_400_000
@@ -208,7 +213,7 @@ def gather_elements(call: Call, chip: str) -> Verdict | None:
     if aligned and table.dtype in (*FLOATS, "int32"):
         return None
     if table.dtype == "bool":
-        return _ai_cpu(True, "bool")
+        return Verdict(Outcome.AI_CPU, "bool")
     size, index_size = dtypes.size(table.dtype), dtypes.size(index.dtype)
     table_bytes = math.prod(table.shape) * size
     if table_bytes < 2**31 and (table_bytes <= 3000 * 1024 or math.prod(index.shape) <= 2000):
