@@ -4,6 +4,8 @@ from functools import cache
 
 import pytest
 
+from tests import dry_npu
+
 # Keep servers and collectives on loopback, and keep vLLM from probing outside addresses.
 os.environ["VLLM_HOST_IP"] = "127.0.0.1"
 os.environ["GLOO_SOCKET_IFNAME"] = "lo"
@@ -11,6 +13,8 @@ os.environ["VLLM_NO_USAGE_STATS"] = "1"
 os.environ["HF_HUB_OFFLINE"] = "1"
 # With a CUDA build of torch, merely looking for GPUs would stop vLLM from forking its workers.
 os.environ["CUDA_VISIBLE_DEVICES"] = "-1"
+if dry_npu.is_active():
+    os.environ.update(dry_npu.STRICT_ENVIRONMENT)
 
 
 @pytest.hookimpl(wrapper=True)

@@ -1,0 +1,48 @@
+"""Connecting the runtime's calls into Python, and the shadow, to a process."""
+
+import os
+import sys
+import threading
+import traceback
+
+import torch
+import torch_npu
+
+from tests.dry_npu import judge
+from tests.dry_npu.graphs import graphs
+from tests.dry_npu.runtime import CardError, Hook, runtime
+from tests.dry_npu.shadow import Shadow
+
+
+@Hook
+def _hook(event, first, second, text):
+    """An exception cannot cross the runtime, so it becomes one of CANN's errors."""
+    try:
+        if event == b"judge":
+            judge.admit(first, text)
+        else:
+            getattr(graphs, event.decode())(first, second)
+    except CardError as error:
+        return runtime.dry_fail(str(error).encode())
+    except BaseException:
+        return runtime.dry_fail(traceback.format_exc().encode())
+    return 0
+
+
+def install():
+    runtime.dry_set_hook(_hook)
+    shadow = Shadow()
+
+    def shadow_new_thread(*_):
+        sys.setprofile(None)
+        torch._C._push_on_torch_dispatch_stack(shadow)
+
+    torch._C._push_on_torch_dispatch_stack(shadow)
+    threading.setprofile(shadow_new_thread)
+    # Not before a device is used, so that a test can fork one engine with them and one without.
+    torch_npu.npu._lazy_call(_load_kernels)
+
+
+def _load_kernels():
+    if "DRY_NPU_NO_KERNELS" not in os.environ:
+        torch.ops.load_library(os.environ["DRY_NPU_BINDING"])
