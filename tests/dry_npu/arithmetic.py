@@ -30,8 +30,8 @@ def arithmetic_of(operator):
 
 
 def _vendor_stand_in(operator):
-    from tests.vendor.session import STAND_INS
     from tests.vendor.rules import Card
+    from tests.vendor.session import STAND_INS
 
     name = operator._opname
     if name in ("_npu_dtype_cast", "npu_dtype_cast"):

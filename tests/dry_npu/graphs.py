@@ -81,7 +81,8 @@ class Graphs:
         task = self._task = self._tasks[handle]
         replays = list(task.graph.replays)
         if any(step is task for step in self._stalled):
-            if runtime.dry_progress(stream, replays[-1][0]) >= replays.pop()[1]:
+            other, tick = replays.pop()
+            if runtime.dry_progress(stream, other) >= tick:
                 raise CardError("the update waits for the replay that waits for it: a deadlock")
         if any(runtime.dry_progress(stream, other) < tick for other, tick in replays):
             raise CardError("a task is updated while an earlier replay may still be running it")

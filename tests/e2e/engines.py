@@ -16,6 +16,7 @@ from vllm import LLM
 from vllm.platforms import current_platform
 
 import vllm_ascend_sfa.worker.worker  # noqa: F401
+from tests import dry_npu
 from tests.e2e.data_parallel import DataParallelLLM
 from vllm_ascend_sfa.accuracy import compare as comparison
 from vllm_ascend_sfa.accuracy.precision import Precision
@@ -81,13 +82,21 @@ def engine_args(**overrides):
 
 @contextmanager
 def engine(model, **overrides):
-    """A running `LLM` whose caches hold NaN wherever nothing has been written."""
+    """A running `LLM` whose caches hold NaN wherever nothing has been written.
+
+    On the dry NPU, it fails at its end if anything since its start was not exact on the AI Core.
+    """
     args = engine_args(**overrides)
     gc.collect()  # a forked worker would hang on closing the sockets of an earlier engine
     llm = (DataParallelLLM if args.get("data_parallel_size", 1) > 1 else LLM)(str(model), **args)
     try:
         llm.collective_rpc("poison_caches")
+        if dry_npu.is_active():
+            llm.collective_rpc("watch_launches")
         yield llm
+        if dry_npu.is_active():
+            faults = {line for rank in llm.collective_rpc("launch_faults") for line in rank}
+            assert not faults, "\n".join(sorted(faults))
     finally:
         (llm if isinstance(llm, DataParallelLLM) else llm.llm_engine.engine_core).shutdown()
 

@@ -10,11 +10,13 @@ import torch
 from vllm.distributed.parallel_state import get_dp_group
 
 from benchmarks.counting import Work
+from tests.dry_npu.probes import LaunchProbes
 from vllm_ascend_sfa.attention.layer import AttentionLayer
 from vllm_ascend_sfa.device import current_device
 from vllm_ascend_sfa.device.kernel_mode import storages_of
 from vllm_ascend_sfa.indexer.layer import IndexerLayer
 from vllm_ascend_sfa.indexer.metadata import AscendSFAIndexerMetadataBuilder
+from vllm_ascend_sfa.ops.contract import Operators
 from vllm_ascend_sfa.paged.layer import CacheLayer
 
 _KINDS = {"main": AttentionLayer, "indexer": IndexerLayer}
@@ -42,7 +44,7 @@ class _StepWork(Work):
             self._device |= results
 
 
-class WorkerProbes:
+class WorkerProbes(LaunchProbes):
     def _layers(self, kind):
         return self.model_runner.cache_layers(_KINDS[kind])
 
@@ -51,6 +53,19 @@ class WorkerProbes:
         for layer in self.model_runner.cache_layers(CacheLayer):
             for plane in layer.kv_cache:
                 plane.view(torch.uint8).fill_(_POISON)
+
+    def operator_report(self):
+        """{operator: [its source, why that is not the first choice]}, over all layers."""
+        models = [self.model_runner.get_model(), self.model_runner.get_draft_model()]
+        modules = [module for model in models if model is not None for module in model.modules()]
+        holders = [*modules, *(getattr(each, "quant_method", None) for each in modules)]
+        held = (value for each in holders for value in getattr(each, "__dict__", {}).values())
+        report = {}
+        for operators in (value for value in held if isinstance(value, Operators)):
+            for name, source in operators.sources.items():
+                if name not in report or name in operators.reasons:
+                    report[name] = [source, operators.reasons.get(name, "")]
+        return report
 
     def memory_profile(self):
         return self.profiled_memory._asdict()

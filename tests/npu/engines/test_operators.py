@@ -1,0 +1,140 @@
+"""Engines on each chip, against transformers. `engine` itself fails on any AI-CPU launch."""
+
+import pytest
+
+from tests.checkpoints import DYNAMIC, STATIC, mixed, write_checkpoint
+from tests.e2e.drafts import assert_drafts_match_reference, draft_replays, run_with_drafts
+from tests.e2e.engines import (
+    INT8_CACHES,
+    INT8_INDEXER,
+    assert_matches_transformers,
+    engine,
+    layout,
+    mtp,
+    replays,
+)
+from tests.e2e.quantised import (
+    assert_drafts_match_dequantised,
+    assert_matches_dequantised,
+    proposals_along,
+)
+from vllm_ascend_sfa.accuracy.recording import make_prompts
+
+GLM = "glm_moe_dsa"
+ASCENDC = {"ascendc:write_main_c8", "ascendc:write_indexer_c8"}
+FLOAT_ATTENTION = {"LightningIndexer", "SparseFlashAttention"}
+INT8_ATTENTION = {"QuantLightningIndexer", "KvQuantSparseFlashAttention"}
+# One request within the top-k, one past it, and one past a block on each of two DCP ranks.
+PROMPTS = make_prompts([1, 60, 130, 300])
+
+
+def fallbacks(llm):
+    """{operator: (source, reason)}, which must be the same on all ranks."""
+    (found,) = {
+        frozenset(
+            (name, tuple(choice)) for name, choice in rank.items() if choice != ["ascend", ""]
+        )
+        for rank in llm.collective_rpc("operator_report")
+    }
+    return dict(found)
+
+
+def kernels(llm):
+    """Those that every rank has launched while serving."""
+    return set.intersection(*map(set, llm.collective_rpc("launched_kernels")))
+
+
+def test_int8_caches_under_dcp_with_drafts_run_on_ascend_operators_alone(checkpoint):
+    with engine(checkpoint(mtp=True), **layout(tp=2, dcp=2), **INT8_CACHES, **mtp()) as llm:
+        assert_drafts_match_reference(llm, run_with_drafts(llm))
+        assert min(replays(llm), *draft_replays(llm)) > 0
+        assert fallbacks(llm) == {}
+        assert kernels(llm) >= ASCENDC | INT8_ATTENTION | {"SparseFlashAttention"}
+        assert "ScatterNdUpdate" not in kernels(llm)
+
+
+def test_an_a2_without_our_kernels_and_with_a_refused_lse(checkpoint, monkeypatch):
+    monkeypatch.setenv("DRY_NPU_CHIP", "A2")
+    monkeypatch.setenv("DRY_NPU_NO_KERNELS", "1")
+    monkeypatch.setenv("DRY_NPU_NO_LSE", "1")
+    with engine(checkpoint(), **layout(pcp=2, dcp=2), **INT8_CACHES) as llm:
+        assert_matches_transformers(llm, PROMPTS)
+        assert replays(llm) > 0
+        assert llm.collective_rpc("sfa_report")[0]["device"] == "Ascend910B1"
+        found = fallbacks(llm)
+        assert {name: source for name, (source, _) in found.items()} == {
+            "partial_attention_c8": "portable",
+            "write_main_c8": "ascend",
+            "write_indexer_c8": "ascend",
+        }
+        assert (
+            "return_softmax_lse is supported only in training" in found["partial_attention_c8"][1]
+        )
+        assert "kernels are not built" in found["write_main_c8"][1]
+        assert kernels(llm) >= INT8_ATTENTION | {"ScatterNdUpdate"}
+        assert kernels(llm).isdisjoint(ASCENDC | {"SparseFlashAttention"})
+
+
+def test_fp8_caches_on_a_950(checkpoint, monkeypatch):
+    monkeypatch.setenv("DRY_NPU_CHIP", "950")
+    fp8 = {"kv_cache_dtype": "fp8", "attention_config": {"indexer_kv_dtype": "fp8"}}
+    with engine(checkpoint(GLM), **layout(tp=2, dcp=2, ep=True), **fp8) as llm:
+        assert_matches_transformers(llm, PROMPTS)
+        assert replays(llm) > 0
+        # The AscendC kernels write only int8.
+        found = fallbacks(llm)
+        assert {name: source for name, (source, _) in found.items()} == {
+            "write_main_c8": "ascend",
+            "write_indexer_c8": "ascend",
+        }
+        assert kernels(llm) >= INT8_ATTENTION
+
+
+def test_bf16_caches_under_dp_ep_and_dcp_with_an_idle_rank(checkpoint):
+    options = layout(dp=2, tp=2, dcp=2, ep=True) | {"additional_config": {"enable_dsa_cp": True}}
+    with engine(checkpoint(GLM), **options) as llm:
+        assert_matches_transformers(llm, PROMPTS[1:], new_tokens=6)
+        assert replays(llm) > 0
+        assert fallbacks(llm) == {}
+        assert kernels(llm) >= FLOAT_ATTENTION
+
+
+def test_fp16_with_a_pipeline_stage_that_starts_on_shared_topk(checkpoint, monkeypatch):
+    monkeypatch.setenv("VLLM_PP_LAYER_PARTITION", "2,2")
+    with engine(checkpoint(GLM, mtp=True), dtype="float16", **layout(pp=2), **mtp()) as llm:
+        assert_drafts_match_reference(llm, run_with_drafts(llm, PROMPTS))
+        assert min(replays(llm), *draft_replays(llm)) > 0
+        indexed = [
+            [each[0] for each in r] for r in llm.collective_rpc("cache_formats", args=("indexer",))
+        ]
+        assert 2 not in indexed[1]
+        assert fallbacks(llm) == {}
+        assert kernels(llm) >= FLOAT_ATTENTION | {"ScatterNdUpdate"}
+
+
+@pytest.mark.parametrize("operators", ["ascend", "portable"])
+def test_every_weight_scheme_with_declared_indexer_c8(checkpoint, tmp_path, operators):
+    """GLM-5.1's W4A8C8 recipe, with two layers changed to bring in the other schemes."""
+    from vllm_ascend_sfa.ops.portable import PORTABLE
+
+    changes = {"model.layers.0.self_attn.*": STATIC, "model.layers.2.mlp.experts.*": DYNAMIC}
+    source, recipe = checkpoint(GLM, mtp=True), mixed(changes, "glm5-w4a8")
+    written = write_checkpoint(source, tmp_path, recipe, quarot=True, indexer_c8=[1, 3])
+    options = layout(tp=2) | INT8_INDEXER | mtp()
+    if operators == "portable":
+        options |= layout() | {"additional_config": {"portable_operators": list(PORTABLE)}}
+    with engine(written.directory, **options) as llm:
+        llm.collective_rpc("record_drafts")
+        recordings = assert_matches_dequantised(llm, written)
+        assert_drafts_match_dequantised(llm, written, proposals_along(llm, recordings))
+        formats = llm.collective_rpc("cache_formats", args=("indexer",))[0]
+        assert {layer: "int8" in name for layer, name, _ in formats} == {
+            0: False,
+            1: True,
+            3: True,
+            4: False,
+        }
+        quantised = {"linear_w8a8", "linear_w8a8_static", "run_experts_w8a8", "run_experts_w4a8"}
+        for report in llm.collective_rpc("operator_report"):
+            assert report.keys() >= quantised
+            assert {source for source, _ in report.values()} == {operators}
