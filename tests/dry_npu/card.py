@@ -1,5 +1,6 @@
 """What a test can ask of the dry NPU, and do to it, in its own process."""
 
+import ctypes
 import os
 from collections import Counter
 from collections.abc import Iterable, Iterator
@@ -76,6 +77,17 @@ def refusing(*kernels: str, then_drop_launches: bool = False) -> Iterator[None]:
         _judging_anew(),
     ):
         yield
+
+
+@contextmanager
+def memory_taken(size: int) -> Iterator[None]:
+    """Take device memory behind torch's back, as HCCL or another process does."""
+    address = ctypes.c_void_p()
+    assert runtime.aclrtMalloc(ctypes.byref(address), ctypes.c_size_t(size)) == 0
+    try:
+        yield
+    finally:
+        runtime.aclrtFree(address)
 
 
 @contextmanager

@@ -117,7 +117,9 @@ def _site() -> Path:
 
     The project's root stays off the path, so that a command gets the installed package.
     """
-    version = f"{metadata.version('torch').partition('+')[0]}+cpu"
+    torch = metadata.distribution("torch")
+    version = f"{torch.version.partition('+')[0]}+cpu"
+    entry_points = torch.read_text("entry_points.txt")  # torch finds gloo by these
 
     def write(site: Path) -> None:
         record = site / f"torch-{version}.dist-info"
@@ -125,6 +127,7 @@ def _site() -> Path:
         (record / "METADATA").write_text(
             f"Metadata-Version: 2.1\nName: torch\nVersion: {version}\n"
         )
+        (record / "entry_points.txt").write_text(entry_points)
         (site / "tests").symlink_to(HERE.parent)
         (site / "sitecustomize.py").write_text("import tests.dry_npu.boot\n")
 
