@@ -92,6 +92,8 @@ EXPECTED = [
     (call("DivMod", i64, i64, 1, i64), INEXACT, CORE),
     (call("DivMods", i32, ONE, 1, i32), INEXACT, CORE),
     (call("DivMods", i64, ONE, 2, i64), CORE, CORE),
+    (call("PowTensorScalar", i64, scalar(2), i64), CORE, CORE),
+    (call("PowTensorScalar", i64, scalar(3), i64), CPU, CPU),
     # Comparisons
     *((call("LtTensor", each, each, b), CORE, CORE) for each in (i32, i64)),
     (call("GtScalar", f32, scalar(0.1), b), CORE, CORE),

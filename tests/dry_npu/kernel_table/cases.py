@@ -63,6 +63,13 @@ def rounded_division(call: Call, chip: str) -> Verdict | None:
     return _inexact(mode == 1 and dtype in ("int32", "int64") and not exact, f"truncated {dtype}")
 
 
+def integer_power(call: Call, chip: str) -> Verdict | None:
+    """A square has a kernel of its own, which takes more dtypes."""
+    (dtype,), exponent = dtypes.promoted(call, chip), call.scalars[0].value
+    missing = dtype == "int64" or (dtype == "int16" and chip != "950")
+    return _ai_cpu(missing and exponent != 2, f"{dtype}, unless squared")
+
+
 def bincount_weights(call: Call, chip: str) -> Verdict | None:
     weights = call.tensors[1:-1]
     return _ai_cpu(weights and weights[0].dtype != "float32", "weights that are summed in float64")
