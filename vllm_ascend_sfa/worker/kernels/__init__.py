@@ -4,13 +4,14 @@ The platform calls `register_runner_kernels()` in each worker, and `limits.check
 on each request. The runner has nothing to do: vLLM's classes keep their identity, and
 `BlockTables`, `Sampler` and the rest are constructed as usual.
 
-Every replacement is batched torch that never reads a device tensor on the host, and the number
-of its operations does not depend on the number of requests. Draft graphs capture `gumbel_sample`
-and `update_draft_inputs`, so those two take everything that varies from device tensors.
+Every replacement is batched torch that never reads a device tensor on the host and launches nothing
+on the AI-CPU. The number of its operations does not depend on the number of requests, except where
+it works through prompts or a sorted vocabulary in tiles, to bound its memory. Draft graphs capture
+`gumbel_sample` and `update_draft_inputs`, so those two take all that varies from device tensors.
 
 A replacement stands in for the Python function that launches a kernel. It stands in for a method
 where only the object has what torch needs: tensors where the kernel gets addresses, or host-side
-state that bounds the work.
+state that bounds the work. An extension leaves vLLM's method in use, and changes what it sees.
 
 These features launch kernels that have no replacement, so the platform must refuse them:
 
@@ -30,6 +31,7 @@ These features launch kernels that have no replacement, so the platform must ref
 """
 
 import functools
+import pkgutil
 from collections.abc import Callable
 from typing import Any
 
@@ -41,12 +43,14 @@ from . import (
     bad_words,
     block_tables,
     draft_inputs,
+    extensions,
     grammar,
     inputs,
     logit_bias,
     logits_reports,
     logprobs,
     penalties,
+    prompt_logprobs,
     rejection,
     request_state,
     sampling,
@@ -57,6 +61,7 @@ from . import (
 
 RUNNER_PACKAGE = "vllm.v1.worker.gpu"
 _SPECULATOR = "spec_decode.target_dependent_ar.speculator"
+_PROMPT_WORKER = "sample.prompt_logprob.PromptLogprobsWorker"
 
 FUNCTIONS: dict[str, Callable[..., Any]] = {
     "cp_utils.prepare_dcp_local_seq_lens": inputs.prepare_dcp_local_seq_lens,
@@ -74,8 +79,6 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "sample.logprob.compute_topk_scores": logprobs.compute_topk_scores,
     "sample.min_p.apply_min_p": truncation.apply_min_p,
     "sample.output._compact_sampling_mask_triton": logits_reports.compact_sampling_mask,
-    "sample.penalties.bincount": penalties.bincount,
-    "sample.prompt_logprob.get_prompt_logprobs_token_ids": logprobs.get_prompt_logprobs_token_ids,
     "spec_decode.rejection_sampler._flatten_sampled_kernel": rejection.flatten_sampled,
     "spec_decode.rejection_sampler.gather_draft_sampled": rejection.gather_draft_sampled,
     f"{_SPECULATOR}._prepare_decode_inputs_kernel": draft_inputs.prepare_decode_inputs,
@@ -92,6 +95,11 @@ METHODS: dict[str, Callable[..., Any]] = {
     "sample.bad_words.BadWordsState.apply": bad_words.apply_bad_words,
     "sample.logit_bias.LogitBiasState.apply": logit_bias.apply_logit_bias,
     "sample.penalties.PenaltiesState.apply": penalties.apply_penalties,
+    "sample.penalties.PenaltiesState.apply_staged_writes": penalties.admit_requests,
+    f"{_PROMPT_WORKER}.compute_prompt_logprobs": prompt_logprobs.compute_prompt_logprobs,
+    f"{_PROMPT_WORKER}.compute_prompt_token_id_logprobs": (
+        prompt_logprobs.compute_prompt_token_id_logprobs
+    ),
     "sample.sampler.Sampler._sample_random": sampling.sample_tokens,
     "sample.states.SamplingStates.apply_top_k_top_p": truncation.apply_top_k_top_p,
     "sample.thinking_budget.ThinkingBudgetState.apply": thinking_budget.apply_thinking_budget,
@@ -101,13 +109,26 @@ METHODS: dict[str, Callable[..., Any]] = {
     "spec_decode.rejection_sampler.RejectionSampler._verify": rejection.verify_drafts,
 }
 
+EXTENSIONS: dict[str, Callable[..., Any]] = {
+    "model_runner.GPUModelRunner.prepare_inputs": extensions.prepare_inputs,
+    "pcp_manager.PCPManager.partition_batch": extensions.partition_batch,
+    f"{_PROMPT_WORKER}.__init__": extensions.init_prompt_logprobs,
+    "states.RequestState.__init__": extensions.init_request_state,
+}
+
 
 @functools.cache
 def register_runner_kernels() -> None:
     """Install the replacements, whether or not Triton is present. Later calls do nothing."""
     install_registry_shims()
-    overrides = FUNCTIONS | {name: _unwrapped(method) for name, method in METHODS.items()}
+    methods = METHODS | {name: _extended(name, around) for name, around in EXTENSIONS.items()}
+    overrides = FUNCTIONS | {name: _unwrapped(method) for name, method in methods.items()}
     register_kernels({f"{RUNNER_PACKAGE}.{name}": impl for name, impl in overrides.items()})
+
+
+def _extended(name: str, around: Callable[..., Any]) -> Callable[..., Any]:
+    original = pkgutil.resolve_name(f"{RUNNER_PACKAGE}.{name}")
+    return functools.wraps(original)(lambda *args, **kwargs: around(original, *args, **kwargs))
 
 
 def _unwrapped(method: Callable[..., Any]) -> Callable[..., Any]:

@@ -22,9 +22,10 @@ def apply_bad_words(state: BadWordsState, logits: Tensor, ctx: LogitsContext) ->
     is_word = arange_like(max_words, ends) < state.num_bad_words.gpu[reqs].unsqueeze(1)
     # Unused tokens form one more word, which runs to the end of the row and is never banned.
     ends = torch.nn.functional.pad(ends.masked_fill_(~is_word, capacity), (0, 1), value=capacity)
-    columns = arange_like(capacity, ends).repeat(len(reqs), 1)
-    word = torch.searchsorted(ends, columns, right=True)
-    distance = ends.gather(1, word) - 1 - columns
+    begins = ends.new_zeros(len(reqs), capacity + 1)
+    begins.scatter_add_(1, ends.long(), torch.ones_like(ends))
+    word = begins[:, :-1].cumsum(dim=1, dtype=torch.int32).long()
+    distance = ends.gather(1, word) - 1 - arange_like(capacity, ends)
 
     generated, _ = preceding_tokens(
         ctx,

@@ -7,7 +7,6 @@ import functools
 
 import torch
 from torch import Tensor
-from vllm.utils.torch_utils import async_tensor_h2d
 
 WORD_BITS = 32
 
@@ -28,4 +27,4 @@ def pack_bits(bits: Tensor) -> Tensor:
 @functools.cache
 def _bit_values(device: torch.device) -> Tensor:
     values = [1 << place for place in range(WORD_BITS - 1)] + [-(2**31)]
-    return async_tensor_h2d(values, dtype=torch.int32, device=device)
+    return torch.tensor(values, dtype=torch.int32, device=device)

@@ -5,7 +5,7 @@ from torch import Tensor
 from vllm.v1.attention.backends.utils import PAD_SLOT_ID
 from vllm.v1.worker.gpu.block_table import BlockTables
 
-from .indexing import arange_like, locate_items
+from .indexing import arange_like, find_owners, take
 
 
 def gather_block_tables(
@@ -57,9 +57,9 @@ def compute_slot_mappings(
     slot_mappings = tables.slot_mappings if out is None else out
     slot_mappings.fill_(PAD_SLOT_ID)
     positions = positions[:num_tokens_padded]
-    owner, _, in_batch = locate_items(query_start_loc, len(idx_mapping), len(positions))
-    reqs = idx_mapping[owner]
-    is_real = in_batch & (reqs >= 0)
+    items = arange_like(len(positions), query_start_loc)
+    reqs = take(idx_mapping, find_owners(query_start_loc, len(idx_mapping), items))
+    is_real = (items < query_start_loc[len(idx_mapping)]) & (reqs >= 0)
 
     for group, block_size in enumerate(tables.block_sizes):
         if not tables._slot_mapping_enabled[group]:
@@ -74,6 +74,6 @@ def compute_slot_mappings(
         table = tables.block_tables[group].gpu
         # Padding tokens keep the positions of earlier steps.
         columns = (local // block_size).clamp_(0, table.shape[1] - 1)
-        slots = torch.add(local % block_size, table[reqs, columns], alpha=block_size)
+        slots = table[reqs, columns].long().mul_(block_size).add_(local % block_size)
         slot_mappings[group, : len(positions)] = torch.where(is_stored, slots, PAD_SLOT_ID)
     return slot_mappings[:, :num_tokens_padded]

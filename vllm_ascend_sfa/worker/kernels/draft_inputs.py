@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from vllm.v1.worker.gpu.input_batch import InputBatch, InputBuffers
 
-from .indexing import locate_items
+from .indexing import arange_like, locate_items, take
 
 
 def prepare_prefill_inputs(
@@ -31,11 +31,11 @@ def prepare_prefill_inputs(
         num_sampled[:num_reqs] > 0, last_sampled.view(-1)[reqs], next_prefill_tokens.view(-1)[reqs]
     )
 
-    owner, offset, in_batch = locate_items(starts, num_reqs, num_tokens)
-    num_following = last_offset[owner] - offset
+    owner, offset = locate_items(starts, num_reqs, arange_like(num_tokens, starts))
+    num_following = take(last_offset, owner) - offset
     shifted = input_batch.input_ids[:num_tokens].roll(-1)
-    tokens = torch.where(num_following == 0, next_token[owner], shifted)
-    is_kept = in_batch & (num_following >= 0)
+    tokens = torch.where(num_following == 0, take(next_token, owner), shifted)
+    is_kept = num_following >= 0
     _overwrite(input_buffers.input_ids, tokens, is_kept)
     _overwrite(input_buffers.positions, input_batch.positions[:num_tokens], is_kept)
 
@@ -96,8 +96,8 @@ def update_draft_inputs(
     One graph serves every draft step, so only the device knows which step this is.
     """
     tokens = draft_tokens[:num_reqs]
-    column = current_draft_step.long().expand(num_reqs, 1)
-    output_draft_tokens[:num_reqs].scatter_(1, column, tokens.long().unsqueeze(1))
+    steps = arange_like(output_draft_tokens.shape[1], current_draft_step)
+    _overwrite(output_draft_tokens, tokens.unsqueeze(1), steps == current_draft_step)
 
     has_next_step = current_draft_step < num_speculative_steps - 1
     sample_src_positions[:num_reqs].add_(has_next_step)

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from .bit_sets import unpack_bits
+from .indexing import take
 
 
 def apply_grammar_bitmask(
@@ -19,9 +20,9 @@ def apply_grammar_bitmask(
     """Takes the kernel's own arguments. A mask's key is `request * MASK_STRIDE + position`."""
     num_rows = len(logits)
     owner = mask_keys // MASK_STRIDE
-    rows = cu_num_logits[owner] + mask_keys % MASK_STRIDE
+    rows = take(cu_num_logits, owner) + (mask_keys - owner * MASK_STRIDE)
     # Masks for draft positions that were not scheduled land in a spare row.
-    rows.masked_fill_(rows >= cu_num_logits[1:][owner], num_rows)
+    rows.masked_fill_(rows >= take(cu_num_logits[1:], owner), num_rows)
     forbidden = bitmask.new_zeros(num_rows + 1, bitmask.shape[1])
     forbidden[rows] = bitmask ^ -1
     logits.masked_fill_(unpack_bits(forbidden[:num_rows], vocab_size), -torch.inf)

@@ -1,4 +1,8 @@
-"""Ragged batches and masked writes, with shapes that the host knows in advance."""
+"""Ragged batches and masked writes, with shapes that the host knows in advance.
+
+On A2 and A3 these run on the AI-CPU, so the replacements avoid them: `searchsorted`, shifts,
+indices of unequal shapes, and `masked_fill`, `cumsum`, `scatter` or `index_put_` in int64.
+"""
 
 import torch
 from torch import Tensor
@@ -8,27 +12,42 @@ def arange_like(length: int, like: Tensor) -> Tensor:
     return torch.arange(length, dtype=like.dtype, device=like.device)
 
 
-def locate_items(starts: Tensor, num_reqs: int, num_items: int) -> tuple[Tensor, Tensor, Tensor]:
-    """Assign each of `num_items` items to a request; request r owns `starts[r]:starts[r + 1]`.
+def take(source: Tensor, index: Tensor) -> Tensor:
+    """`source[index]` for a vector of indices that are not negative, in one launch and not two."""
+    return source.index_select(0, index)
 
-    Returns the item's request, its offset in that request, and whether it has a request at all.
+
+def take_cells(table: Tensor, rows: Tensor, columns: Tensor) -> Tensor:
+    """`table[rows, columns]` for indices that broadcast."""
+    return table[torch.broadcast_tensors(rows, columns)]
+
+
+def find_owners(starts: Tensor, num_reqs: int, items: Tensor) -> Tensor:
+    """Each item's request, where request r owns `starts[r]:starts[r + 1]`.
+
     Items beyond the batch get the last request, so that the result is always safe to index with.
     """
-    items = arange_like(num_items, starts)
-    owner = torch.searchsorted(starts[1 : num_reqs + 1], items, right=True)
-    in_batch = owner < num_reqs
-    owner.clamp_(max=num_reqs - 1)
-    return owner, items - starts[owner], in_batch
+    if num_reqs == 1:
+        return torch.zeros_like(items)
+    return (starts[1:num_reqs].unsqueeze(1) <= items).sum(dim=0, dtype=torch.int32)
+
+
+def locate_items(starts: Tensor, num_reqs: int, items: Tensor) -> tuple[Tensor, Tensor]:
+    """Each item's request, and its offset in that request."""
+    owner = find_owners(starts, num_reqs, items)
+    return owner, items - take(starts, owner)
 
 
 def store_where(target: Tensor, index: tuple[Tensor, ...], values: Tensor, mask: Tensor) -> None:
-    """`target[index] = values` for the entries in `mask`, on an integer tensor.
+    """`target[index] = values` for the entries in `mask`, on an integer table.
 
     An entry outside the mask may share its index with one inside. Writing the old value back
-    would race with the real write, and adding a difference of zero does not.
+    would race with the real write, and adding a difference of zero does not. An int64 table is
+    written as pairs of int32, so it takes only an index of rows.
     """
-    difference = (values.to(target.dtype) - target[index]) * mask
-    target.index_put_(index, difference, accumulate=True)
+    words = target.view(torch.int32)
+    values = values.to(target.dtype).contiguous().view(torch.int32)
+    words.index_put_(index, (values - words[index]).mul_(mask), accumulate=True)
 
 
 def ban_tokens(logits: Tensor, token_ids: Tensor, mask: Tensor) -> None:

@@ -1,14 +1,14 @@
 """The model's inputs for one step.
 
 `idx_mapping` takes a request's place in the batch to its row in the runner's request state.
-vLLM passes whole buffers and keeps the token count on the device, so the token-wise functions
-pass over the whole buffer and leave the part beyond the batch as it was.
+The token-wise functions get buffers that `extensions.prepare_inputs` has cut to the padded batch,
+and leave the padding as it was.
 """
 
 import torch
 from torch import Tensor
 
-from .indexing import arange_like, locate_items
+from .indexing import arange_like, locate_items, take
 
 
 def prepare_prefill_inputs(
@@ -22,19 +22,21 @@ def prepare_prefill_inputs(
 ) -> None:
     num_reqs = len(idx_mapping)
     last_column = all_token_ids.shape[1] - 1
-    computed, prefill_end = num_computed_tokens[idx_mapping], prefill_len[idx_mapping]
+    computed, prefill_end = take(num_computed_tokens, idx_mapping), take(prefill_len, idx_mapping)
     is_prefilling = computed < prefill_end
 
-    owner, offset, in_batch = locate_items(query_start_loc, num_reqs, len(input_ids))
-    tokens = all_token_ids[idx_mapping[owner], (computed[owner] + offset).clamp_(max=last_column)]
-    torch.where(in_batch & is_prefilling[owner], tokens, input_ids, out=input_ids)
+    items = arange_like(len(input_ids), query_start_loc)
+    owner, offset = locate_items(query_start_loc, num_reqs, items)
+    columns = offset.add_(take(computed, owner)).clamp_(max=last_column)
+    tokens = all_token_ids[take(idx_mapping, owner), columns]
+    is_prompt = (items < query_start_loc[num_reqs]) & take(is_prefilling, owner)
+    torch.where(is_prompt, tokens, input_ids, out=input_ids)
 
     chunk_end = computed + query_start_loc[: num_reqs + 1].diff()
-    ahead = chunk_end + arange_like(len(next_prefill_tokens), chunk_end).unsqueeze(1)
-    upcoming = all_token_ids[idx_mapping, ahead.clamp(max=last_column)] * (ahead < prefill_end)
-    next_prefill_tokens[:, idx_mapping] = torch.where(
-        is_prefilling, upcoming, next_prefill_tokens[:, idx_mapping]
-    )
+    for distance, upcoming in enumerate(next_prefill_tokens):
+        ahead = chunk_end + distance if distance else chunk_end
+        tokens = all_token_ids[idx_mapping, ahead.clamp(max=last_column)] * (ahead < prefill_end)
+        upcoming[idx_mapping] = torch.where(is_prefilling, tokens, take(upcoming, idx_mapping))
 
 
 def prepare_pos_seq_lens(
@@ -45,12 +47,17 @@ def prepare_pos_seq_lens(
     seq_lens: Tensor,
 ) -> None:
     num_reqs = len(idx_mapping)
-    computed = num_computed_tokens[idx_mapping]
+    computed = take(num_computed_tokens, idx_mapping)
     torch.add(computed, query_start_loc[: num_reqs + 1].diff(), out=seq_lens[:num_reqs])
     seq_lens[num_reqs:].zero_()
 
-    owner, offset, in_batch = locate_items(query_start_loc, num_reqs, len(pos))
-    torch.where(in_batch, (computed[owner] + offset).to(pos.dtype), pos, out=pos)
+    if len(pos) == num_reqs:  # Every request has a token, so here each has just one.
+        pos.copy_(computed)
+        return
+    items = arange_like(len(pos), query_start_loc)
+    owner, offset = locate_items(query_start_loc, num_reqs, items)
+    positions = offset.add_(take(computed, owner)).to(pos.dtype)
+    torch.where(items < query_start_loc[num_reqs], positions, pos, out=pos)
 
 
 def prepare_dcp_local_seq_lens(
@@ -64,9 +71,9 @@ def prepare_dcp_local_seq_lens(
     num_reqs_padded: int | None = None,
 ) -> Tensor:
     lengths = seq_lens[:num_reqs]
-    cycle = dcp_size * cp_interleave
-    in_last_cycle = (lengths % cycle - dcp_rank * cp_interleave).clamp_(0, cp_interleave)
-    dcp_local_seq_lens[:num_reqs] = in_last_cycle.add_(lengths // cycle, alpha=cp_interleave)
+    in_whole_cycles = (lengths // (dcp_size * cp_interleave)).mul_(cp_interleave)
+    rest = (lengths - in_whole_cycles * dcp_size).sub_(dcp_rank * cp_interleave)
+    torch.add(in_whole_cycles, rest.clamp_(0, cp_interleave), out=dcp_local_seq_lens[:num_reqs])
     dcp_local_seq_lens[num_reqs:].zero_()
     return dcp_local_seq_lens[:num_reqs_padded]
 
@@ -89,25 +96,26 @@ def combine_sampled_and_draft_tokens(
     """
     num_reqs = len(idx_mapping)
     query_end = query_start_loc[1 : num_reqs + 1]
-    num_generated = seq_lens[:num_reqs] - prefill_len[idx_mapping]
-    tokens = last_sampled_tokens.view(-1)[idx_mapping]
+    num_generated = seq_lens[:num_reqs] - take(prefill_len, idx_mapping)
+    tokens = take(last_sampled_tokens.view(-1), idx_mapping)
 
     if num_logits == num_reqs and num_new_sampled_tokens == 1:
         logits_indices = query_end.long() - 1
         is_generated = num_generated > 0
     else:
-        owner, offset, _ = locate_items(cu_num_logits, num_reqs, num_logits)
-        count = cu_num_logits[: num_reqs + 1].diff()[owner]
-        logits_indices = (query_end[owner] - count + offset).long()
+        items = arange_like(num_logits, cu_num_logits)
+        owner, offset = locate_items(cu_num_logits, num_reqs, items)
+        count = take(cu_num_logits[: num_reqs + 1].diff(), owner)
+        logits_indices = (take(query_end, owner) - count + offset).long()
         draft = offset - num_new_sampled_tokens
         is_draft = draft >= 0
         # The slot before the drafts can still hold the prompt's last token.
-        is_generated = num_generated[owner] >= torch.where(is_draft, 1, count)
-        drafts = draft_tokens[idx_mapping[owner], draft.clamp(min=0)]
-        tokens = torch.where(is_draft, drafts, tokens[owner])
+        is_generated = take(num_generated, owner) >= count.masked_fill_(is_draft, 1)
+        drafts = draft_tokens[take(idx_mapping, owner), draft.clamp_(min=0)]
+        tokens = torch.where(is_draft, drafts, take(tokens, owner))
 
     input_ids[logits_indices] = torch.where(
-        is_generated, tokens.to(input_ids.dtype), input_ids[logits_indices]
+        is_generated, tokens.to(input_ids.dtype), take(input_ids, logits_indices)
     )
     return logits_indices
 
@@ -115,5 +123,6 @@ def combine_sampled_and_draft_tokens(
 def expand_idx_mapping(
     idx_mapping: Tensor, total_num_logits: int, cu_num_logits: Tensor, max_expand_len: int
 ) -> tuple[Tensor, Tensor]:
-    owner, offset, _ = locate_items(cu_num_logits, len(idx_mapping), total_num_logits)
-    return idx_mapping[owner], offset.int()
+    items = arange_like(total_num_logits, cu_num_logits)
+    owner, offset = locate_items(cu_num_logits, len(idx_mapping), items)
+    return take(idx_mapping, owner), offset

@@ -26,9 +26,10 @@ def compact_sampling_mask(
     is_kept = logits.isfinite()[rows.clamp_(max=len(logits) - 1).view(-1)]
     is_kept &= is_sampled.view(-1, 1)
 
-    running_count = is_kept.cumsum(dim=1, dtype=torch.int32)
-    width = min(max_num_kept, logits.shape[1], MAX_COMPACT_SUPPORT)
-    ordinals = arange_like(width, running_count).repeat(len(is_kept), 1)
-    token_ids = torch.searchsorted(running_count, ordinals, right=True, out_int32=True)
-    packed = pack_bits(is_kept).view(torch.uint8)[:, : -(-logits.shape[1] // 8)]
-    return token_ids, packed, running_count[:, -1].clone()
+    # The lowest ids have the largest keys, and fp32 holds every id exactly.
+    vocab_size = logits.shape[1]
+    keys = torch.arange(0, -vocab_size, -1, dtype=torch.float32, device=logits.device)
+    width = min(max_num_kept, vocab_size, MAX_COMPACT_SUPPORT)
+    token_ids = torch.where(is_kept, keys, -vocab_size).topk(width, dim=1).values.neg_().int()
+    packed = pack_bits(is_kept).view(torch.uint8)[:, : -(-vocab_size // 8)]
+    return token_ids, packed, is_kept.sum(dim=1, dtype=torch.int32)

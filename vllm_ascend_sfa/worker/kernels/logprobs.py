@@ -5,7 +5,11 @@ from torch import Tensor
 from vllm.v1.outputs import LogprobsTensors
 from vllm.v1.worker.gpu.sample.logprob import LogprobTokenIdsState
 
-from .indexing import arange_like, locate_items
+from .indexing import arange_like
+from .tiles import ORDERED_VALUE_BYTES, row_tiles
+
+# The memory profile asks for five logprobs. Up to this many take little beside the logits.
+_MOST_UNTILED_LOGPROBS = 1024
 
 
 def compute_token_logprobs(logits: Tensor, token_ids: Tensor) -> Tensor:
@@ -27,18 +31,56 @@ def compute_topk_scores(
     logits_mode: bool = False,
 ) -> LogprobsTensors:
     """Score the sampled token, then the request's `logprob_token_ids` or else the likeliest."""
-    sampled = sampled_token_ids.unsqueeze(1)
-    token_ids = sampled
+
+    def score(rows: slice) -> tuple[Tensor, ...]:
+        requested = None
+        if max_per_req_token_ids > 0:
+            assert logprob_token_ids_state is not None and expanded_idx_mapping is not None
+            requested = logprob_token_ids_state, expanded_idx_mapping[rows], max_per_req_token_ids
+        return _score(logits[rows], num_logprobs, sampled_token_ids[rows], requested, logits_mode)
+
+    if num_logprobs <= _MOST_UNTILED_LOGPROBS:
+        results = score(slice(None))
+    else:
+        num_rows, vocab_size = logits.shape
+        width = 1 + min(num_logprobs, vocab_size)
+        results = (
+            logits.new_empty(num_rows, width, dtype=torch.int32),
+            logits.new_empty(num_rows, width, dtype=torch.float32),
+            logits.new_empty(num_rows, dtype=torch.int64),
+        )
+        for rows in row_tiles(num_rows, scoring_bytes(vocab_size, width), logits.device):
+            for whole, part in zip(results, score(rows), strict=True):
+                whole[rows] = part
+
+    on_device = isinstance(cu_num_logits, Tensor)
+    return LogprobsTensors(
+        *results,
+        cu_num_generated_tokens=None if on_device else cu_num_logits,
+        cu_num_generated_tokens_tensor=cu_num_logits if on_device else None,
+    )
+
+
+def scoring_bytes(vocab_size: int, num_scores: int) -> int:
+    """A bound for one row: its logits, gathered from all ranks, a pass in fp32, and the scores."""
+    return vocab_size * 16 + num_scores * ORDERED_VALUE_BYTES
+
+
+def _score(
+    logits: Tensor,
+    num_logprobs: int,
+    sampled_token_ids: Tensor,
+    requested: tuple[LogprobTokenIdsState, Tensor, int] | None,
+    logits_mode: bool,
+) -> tuple[Tensor, ...]:
+    token_ids = sampled = sampled_token_ids.unsqueeze(1)
     if num_logprobs > 0:
         likeliest = logits.topk(min(num_logprobs, logits.shape[1]), dim=1).indices
         token_ids = torch.cat((sampled, likeliest), dim=1)
 
     is_padding = None
-    if max_per_req_token_ids > 0:
-        assert logprob_token_ids_state is not None and expanded_idx_mapping is not None
-        token_ids, is_padding = _use_requested_ids(
-            token_ids, logprob_token_ids_state, expanded_idx_mapping, max_per_req_token_ids
-        )
+    if requested is not None:
+        token_ids, is_padding = _use_requested_ids(token_ids, *requested)
 
     if logits_mode:
         scores = _logits_at(logits, token_ids).float()
@@ -48,28 +90,7 @@ def compute_topk_scores(
         scores.masked_fill_(is_padding, -torch.inf)
 
     ranks = (logits >= _logits_at(logits, sampled)).sum(dim=1, dtype=torch.int32)
-    on_device = isinstance(cu_num_logits, Tensor)
-    return LogprobsTensors(
-        logprob_token_ids=token_ids,
-        logprobs=scores,
-        selected_token_ranks=ranks.long(),
-        cu_num_generated_tokens=None if on_device else cu_num_logits,
-        cu_num_generated_tokens_tensor=cu_num_logits if on_device else None,
-    )
-
-
-def get_prompt_logprobs_token_ids(
-    num_tokens: int,
-    query_start_loc: Tensor,
-    idx_mapping: Tensor,
-    num_computed_tokens: Tensor,
-    all_token_ids: Tensor,
-) -> Tensor:
-    """The token that follows each scheduled token."""
-    owner, offset, _ = locate_items(query_start_loc, len(idx_mapping), num_tokens)
-    reqs = idx_mapping[owner]
-    following = (num_computed_tokens[reqs] + offset + 1).clamp_(max=all_token_ids.shape[1] - 1)
-    return all_token_ids[reqs, following].long()
+    return token_ids, scores, ranks.long()
 
 
 def _logits_at(logits: Tensor, token_ids: Tensor) -> Tensor:
@@ -89,6 +110,6 @@ def _use_requested_ids(
 
     columns = arange_like(1 + width, num_requested)
     is_padding = columns > torch.where(has_requested, num_requested, num_likeliest)
-    token_ids = pad(token_ids, (0, width - num_likeliest))
+    token_ids = pad(token_ids.int(), (0, width - num_likeliest))
     token_ids = torch.where(has_requested & (columns > 0), requested, token_ids)
-    return token_ids.masked_fill_(is_padding, 0), is_padding
+    return token_ids.masked_fill_(is_padding, 0).long(), is_padding

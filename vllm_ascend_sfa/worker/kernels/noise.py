@@ -1,14 +1,18 @@
 """vLLM's random numbers, which are functions of a seed and a position, with no generator state.
 
 Both generators are defined on uint32, which NPUs lack. Products, sums and XORs have the same bits
-in wrapping signed integers, so only right shifts need care.
+in wrapping signed integers. Right shifts need care, and on A2 and A3 they run on the AI-CPU.
 """
 
+import functools
+
+import numpy as np
 import torch
 from torch import Tensor
 
 _SECOND_HASH_DOMAIN = 0x9E3779B9
 _HASHED_BYTES = 16
+_SCRAMBLE_FACTORS = (0xCC9E2D51, 0x1B873593)
 _PHILOX_ROUNDS = 10
 _LOW_WORD = 0xFFFFFFFF
 # Just below 2**-31, so that the largest draw stays below 1 in fp32.
@@ -17,37 +21,50 @@ _UNIFORM_STEP = 4.6566127342e-10
 
 def gumbel_noise(seeds: Tensor, positions: Tensor, vocab_size: int, use_fp64: bool) -> Tensor:
     """[rows, vocab_size] finite noise. In fp32, at most three tensors of that size are alive."""
-    if use_fp64:
-        low = _hash(seeds, positions, vocab_size).long() & _LOW_WORD
-        high = _hash(seeds, positions, vocab_size, _SECOND_HASH_DOMAIN).long() & _LOW_WORD
+    if use_fp64:  # Only on a CPU.
+        low, high = (
+            _join(*_hash(seeds, positions, vocab_size, domain))
+            for domain in (0, _SECOND_HASH_DOMAIN)
+        )
         uniform = ((high << 21) | (low >> 11)).double().add_(0.5).mul_(2.0**-53)
         return uniform.clamp_(max=1 - 2.0**-53).log_().neg_().log_().neg_()
 
-    bits = _hash(seeds, positions, vocab_size)
+    high, low = _hash(seeds, positions, vocab_size)
     # Each half converts exactly. The winners come from near zero, where fp32 keeps all 32 bits.
-    high = _shift_right(bits, 16).float()
-    uniform = bits.bitwise_and_(0xFFFF).float().add_(0.5).add_(high, alpha=2**16)
+    low = low.float()
+    uniform = low.add_(0.5).add_(high.float(), alpha=2**16)
     return uniform.mul_(-(2.0**-32)).clamp_(min=2.0**-24 - 1).log1p_().neg_().log_().neg_()
 
 
 def acceptance_noise(seeds: Tensor, positions: Tensor) -> Tensor:
     """One number in (0, 1) for each row: the first word of Philox4x32, as in `triton.rand`."""
-    rounds = torch.arange(_PHILOX_ROUNDS, device=seeds.device).unsqueeze(1)
-    low_keys, high_keys = seeds + rounds * 0x9E3779B9, (seeds >> 32) + rounds * 0xBB67AE85
-    # The counter's words are a, b, c and d. Only a and c are multiplied, so the high halves of
-    # the others may hold anything.
-    a = positions.long()
-    b = c = d = torch.zeros_like(a)
-    for low_key, high_key in zip(low_keys, high_keys, strict=True):
-        from_a, from_c = a * 0xD2511F53, c * 0xCD9E8D57
-        a = ((from_c >> 32) ^ b ^ low_key) & _LOW_WORD
-        c = ((from_a >> 32) ^ d ^ high_key) & _LOW_WORD
-        b, d = from_c, from_a
-    return torch.minimum(a, _LOW_WORD - a).float().clamp_(min=1).mul_(_UNIFORM_STEP)
+    factors, key_steps = _philox_constants(seeds.device)
+    keys = seeds.unsqueeze(1).view(torch.int32).t().long() + key_steps
+    # The counter's words are a, b, c and d, and a round treats (a, c) and (b, d) as pairs. Only a
+    # and c are multiplied, so the high halves of the others may hold anything.
+    positions = positions.long()
+    multiplied = torch.stack((positions, torch.zeros_like(positions)))
+    others = torch.zeros_like(multiplied)
+    for key in keys:
+        products = multiplied.mul_(factors).roll(1, dims=0)
+        high_words = products.view(torch.int32)[:, 1::2].long()
+        multiplied = high_words.bitwise_xor_(others).bitwise_xor_(key).bitwise_and_(_LOW_WORD)
+        others = products
+    first = multiplied[0]
+    return torch.minimum(first, first ^ _LOW_WORD).float().clamp_(min=1).mul_(_UNIFORM_STEP)
 
 
-def _hash(seeds: Tensor, positions: Tensor, vocab_size: int, domain: int = 0) -> Tensor:
-    """MurmurHash3 of (seed, position, token id)."""
+@functools.cache
+def _philox_constants(device: torch.device) -> tuple[Tensor, Tensor]:
+    key_steps = [[[n * 0x9E3779B9], [n * 0xBB67AE85]] for n in range(_PHILOX_ROUNDS)]
+    factors = [[0xD2511F53], [0xCD9E8D57]]
+    return torch.tensor(factors, device=device), torch.tensor(key_steps, device=device)
+
+
+def _hash(
+    seeds: Tensor, positions: Tensor, vocab_size: int, domain: int = 0
+) -> tuple[Tensor, Tensor]:
+    """The high and low 16 bits of MurmurHash3 of (seed, position, token id)."""
     # Reading int64 as pairs of int32 gives the seed's low and high words, then the position's.
     words = _scramble(torch.stack((seeds, positions.long()), dim=1).view(torch.int32))
     state = _advance(_rotate_left(words[:, 0] ^ _as_int32(domain), 13))
@@ -55,20 +72,32 @@ def _hash(seeds: Tensor, positions: Tensor, vocab_size: int, domain: int = 0) ->
     state = _advance(_rotate_left(words[:, 2] ^ state, 13))
 
     # Rotation distributes over XOR, so it is done before rows and tokens are crossed.
-    tokens = _scramble(torch.arange(vocab_size, dtype=torch.int32, device=seeds.device))
-    state = _advance(_rotate_left(state, 13).unsqueeze(1) ^ _rotate_left(tokens, 13))
+    tokens = _rotated_tokens(vocab_size, seeds.device)
+    state = _advance(_rotate_left(state, 13).unsqueeze(1) ^ tokens)
 
     state ^= _HASHED_BYTES
     state ^= _shift_right(state, 16)
     state *= _as_int32(0x85EBCA6B)
     state ^= _shift_right(state, 13)
     state *= _as_int32(0xC2B2AE35)
-    state ^= _shift_right(state, 16)
-    return state
+    # The hash ends by XORing the high half into the low one.
+    high = _shift_right(state, 16)
+    return high, state.bitwise_xor_(high).bitwise_and_(0xFFFF)
+
+
+@functools.cache
+def _rotated_tokens(vocab_size: int, device: torch.device) -> Tensor:
+    """What each token id adds to a hash. A draft's eager run uploads it before any capture."""
+    words = np.arange(vocab_size, dtype=np.uint32)
+    for factor, places in zip(_SCRAMBLE_FACTORS, (15, 13), strict=True):
+        words = words * np.uint32(factor)
+        words = (words << places) | (words >> (32 - places))
+    return torch.from_numpy(words.view(np.int32)).to(device)
 
 
 def _scramble(words: Tensor) -> Tensor:
-    return _rotate_left(words * _as_int32(0xCC9E2D51), 15).mul_(0x1B873593)
+    first, second = map(_as_int32, _SCRAMBLE_FACTORS)
+    return _rotate_left(words * first, 15).mul_(second)
 
 
 def _advance(state: Tensor) -> Tensor:
@@ -80,9 +109,13 @@ def _rotate_left(words: Tensor, places: int) -> Tensor:
 
 
 def _shift_right(words: Tensor, places: int) -> Tensor:
-    """Shift in zeros, where int32 would copy the sign."""
-    # torch_npu would copy a scalar shift from the host, which a draft's graph cannot replay.
-    return (words >> words.new_full((), places)).bitwise_and_((1 << (32 - places)) - 1)
+    """Shift in zeros. With 8 or more low bits cleared, a word converts to fp32 exactly."""
+    shifted = (words & -(1 << places)).float().mul_(2.0**-places).int()
+    return shifted.bitwise_and_((1 << (32 - places)) - 1)
+
+
+def _join(high: Tensor, low: Tensor) -> Tensor:
+    return high.long().mul_(2**16).add_(low)
 
 
 def _as_int32(value: int) -> int:

@@ -6,32 +6,28 @@ from vllm.v1.worker.gpu.sample.logits_processor import LogitsContext
 from vllm.v1.worker.gpu.sample.penalties import PenaltiesState
 
 from .bit_sets import pack_bits, unpack_bits
-from .history import draft_tokens, max_num_drafts
-from .indexing import arange_like
+from .history import draft_tokens, max_num_drafts, whole_histories
+from .indexing import arange_like, take
 
 
-def bincount(
-    expanded_idx_mapping: Tensor,
-    all_token_ids: Tensor,
-    prompt_len: Tensor,
-    prefill_len: Tensor,
-    prompt_bin_mask: Tensor,
-    output_bin_counts: Tensor,
-    max_prefill_len: int,
-) -> None:
+def admit_requests(state: PenaltiesState) -> None:
     """Rebuild the statistics of newly added requests. A resumed one already has output tokens."""
-    reqs = expanded_idx_mapping
-    vocab_size = output_bin_counts.shape[1]
-    tokens = all_token_ids[:, :max_prefill_len][reqs].clamp_(0, vocab_size - 1).long()
-    positions = arange_like(max_prefill_len, prompt_len)
-    is_prompt = positions < prompt_len[reqs].unsqueeze(1)
-    is_output = ~is_prompt & (positions < prefill_len[reqs].unsqueeze(1))
+    req_states = state.req_states
+    vocab_size = state.output_bin_counts.shape[1]
+    for reqs, tokens in whole_histories(
+        req_states.all_token_ids.gpu, state._new_penalties_reqs, req_states.prefill_len.np
+    ):
+        positions = arange_like(tokens.shape[1], tokens)
+        is_prompt = positions < take(req_states.prompt_len.gpu, reqs).unsqueeze(1)
+        is_output = ~is_prompt & (positions < take(req_states.prefill_len.gpu, reqs).unsqueeze(1))
+        tokens = tokens.clamp_(0, vocab_size - 1).long()
 
-    counts = output_bin_counts.new_zeros(len(reqs), prompt_bin_mask.shape[1] * 32)
-    in_prompt = counts.scatter_add_(1, tokens, is_prompt.int()) > 0
-    prompt_bin_mask[reqs] = pack_bits(in_prompt)
-    counts.zero_().scatter_add_(1, tokens, is_output.int())
-    output_bin_counts[reqs] = counts[:, :vocab_size]
+        counts = state.output_bin_counts.new_zeros(len(reqs), vocab_size)
+        state.prompt_bin_mask[reqs] = pack_bits(counts.scatter_add_(1, tokens, is_prompt.int()) > 0)
+        state.output_bin_counts[reqs] = counts.zero_().scatter_add_(1, tokens, is_output.int())
+    state._new_penalties_reqs.clear()
+    for penalty in (state.repetition_penalty, state.frequency_penalty, state.presence_penalty):
+        penalty.copy_to_uva()
 
 
 def apply_penalties(state: PenaltiesState, logits: Tensor, ctx: LogitsContext) -> Tensor:
@@ -40,7 +36,7 @@ def apply_penalties(state: PenaltiesState, logits: Tensor, ctx: LogitsContext) -
         return logits
     reqs = ctx.expanded_idx_mapping
     vocab_size = logits.shape[1]
-    counts = state.output_bin_counts[:, :vocab_size][reqs]
+    counts = take(state.output_bin_counts, reqs)[:, :vocab_size]
     if num_drafts := max_num_drafts(ctx):
         drafts, is_draft = draft_tokens(ctx, arange_like(num_drafts, counts) + 1)
         counts.scatter_add_(

@@ -63,7 +63,7 @@ def verify_drafts(
         seq_lens_upper_bound_np,
     )
     # A row judges the input token of the request's next row.
-    drafts = draft_sampled.long().masked_fill(expanded_local_pos == 0, NO_TOKEN).roll(-1)
+    drafts = draft_sampled.masked_fill(expanded_local_pos == 0, NO_TOKEN).roll(-1).long()
     steps = arange_like(rejection_sampler.num_speculative_steps + 1, drafts)
     rows = (cu_num_logits[:-1].unsqueeze(1) + steps).clamp_(max=len(logits) - 1)
 
@@ -113,7 +113,8 @@ def flatten_sampled(
     num_warps: int,
 ) -> None:
     """Takes the kernel's own arguments. Lists the emitted tokens by their rows of logits."""
-    owner, offset, _ = locate_items(cu_num_logits, len(sampled), len(flat_sampled))
+    rows = arange_like(len(flat_sampled), cu_num_logits)
+    owner, offset = locate_items(cu_num_logits, len(sampled), rows)
     torch.where(offset < num_sampled[owner], sampled[owner, offset], flat_sampled, out=flat_sampled)
 
 

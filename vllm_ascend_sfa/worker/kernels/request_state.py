@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from .indexing import arange_like, store_where
+from .indexing import arange_like, store_where, take
 
 
 def get_num_sampled_and_rejected(
@@ -14,7 +14,7 @@ def get_num_sampled_and_rejected(
     prefill_len: Tensor,
 ) -> tuple[Tensor, Tensor]:
     num_reqs = len(idx_mapping)
-    is_mid_prefill = seq_lens[:num_reqs] < prefill_len[idx_mapping]
+    is_mid_prefill = seq_lens[:num_reqs] < take(prefill_len, idx_mapping)
     num_rejected = cu_num_logits[: num_reqs + 1].diff() - num_sampled
     return num_sampled.masked_fill_(is_mid_prefill, 0), num_rejected.masked_fill_(is_mid_prefill, 0)
 
@@ -36,18 +36,20 @@ def post_update(
     """Commit the sampled tokens. A request mapped to -1 has left the pipeline and is skipped."""
     is_live = idx_mapping >= 0
     reqs = idx_mapping.clamp(min=0)
-    rows = reqs.unsqueeze(1)
     count = (num_sampled * is_live).unsqueeze(1)
     offsets = arange_like(sampled_tokens.shape[1], count)
     is_sampled = offsets < count
+    rows = reqs.unsqueeze(1).expand_as(is_sampled)
 
-    columns = total_len[rows] + offsets
+    columns = take(total_len, reqs).unsqueeze(1) + offsets
     max_len = all_token_ids.shape[1]
     fits = is_sampled & (columns < max_len)
     store_where(all_token_ids, (rows, columns.clamp_(max=max_len - 1)), sampled_tokens, fits)
-    is_last = offsets == count - 1
-    store_where(last_sampled_tokens.view(-1), (rows.expand_as(is_last),), sampled_tokens, is_last)
-    total_len.index_put_((rows,), count.to(total_len.dtype), accumulate=True)
+    last = sampled_tokens
+    if sampled_tokens.shape[1] > 1:
+        last = sampled_tokens.gather(1, (count - 1).clamp_(min=0).long())
+    store_where(last_sampled_tokens, (reqs,), last, is_sampled[:, :1])
+    total_len.index_put_((reqs,), count.view(-1), accumulate=True)
 
     if output_bin_counts is not None:
         bins = sampled_tokens.clamp(0, output_bin_counts.shape[1] - 1)

@@ -7,21 +7,36 @@ from torch import Tensor
 from vllm.utils.torch_utils import async_tensor_h2d
 from vllm.v1.worker.gpu.buffer_utils import FusedStagedWriter, StagedWriteTensor
 
+# A longer write is copied straight to its place, which takes no index and no memory on the device.
+_LONGEST_INDEXED_WRITE = 1024
+
 
 def apply_write(staged: StagedWriteTensor) -> None:
-    total = staged._staged_write_len
-    if not total:
+    if not staged._staged_write_len:
         return
-    # The host knows every destination, which leaves two uploads and one write for the device.
+    target = staged.gpu.view(-1)
+    contents = np.concatenate(staged._staged_chunks(), dtype=staged._typecode, casting="unsafe")
     ends = np.array(staged._staged_write_cu_lens, dtype=np.int64)
     lengths = np.diff(ends, prepend=0)
     rows = np.array(staged._staged_write_indices, dtype=np.int64)
     destinations = rows * staged.gpu.stride(0) + staged._staged_write_starts
-    index = np.repeat(destinations - (ends - lengths), lengths) + np.arange(total)
-
-    contents = staged.write_contents.copy_chunks_to_uva(staged._staged_chunks(), total)
-    staged.gpu.view(-1).index_put_((async_tensor_h2d(index, device=staged.gpu.device),), contents)
     staged.clear_staged_writes()
+
+    is_long = lengths > _LONGEST_INDEXED_WRITE
+    for end, length, first in np.stack((ends, lengths, destinations), axis=1)[is_long].tolist():
+        async_tensor_h2d(contents[end - length : end], out=target[first : first + length])
+    if is_long.all():
+        return
+
+    # The host knows every destination, which leaves two uploads and one write for the device.
+    contents = contents[np.repeat(~is_long, lengths)]
+    lengths, destinations = lengths[~is_long], destinations[~is_long]
+    index = np.repeat(destinations - (lengths.cumsum() - lengths), lengths)
+    index += np.arange(len(index))
+    target.index_put_(
+        (async_tensor_h2d(index, device=target.device),),
+        async_tensor_h2d(contents, device=target.device),
+    )
 
 
 def apply_fused_writes(

@@ -6,11 +6,10 @@ are searched in full once, on admission. After that, a step searches only the ne
 
 import torch
 from torch import Tensor
-from vllm.utils.torch_utils import async_tensor_h2d
 from vllm.v1.worker.gpu.sample.logits_processor import LogitsContext
 from vllm.v1.worker.gpu.sample.thinking_budget import ThinkingBudgetState
 
-from .history import NO_TOKEN, preceding_tokens
+from .history import NO_TOKEN, preceding_tokens, whole_histories
 from .indexing import arange_like
 
 _NOT_FOUND = -1
@@ -23,19 +22,17 @@ def admit_requests(state: ThinkingBudgetState) -> None:
     if state._budget_dirty:
         state.thinking_token_budget.copy_to_uva()
         state._budget_dirty = False
-    if not state._reset_reqs:
-        return
 
     req_states = state.req_states
-    reqs = async_tensor_h2d(state._reset_reqs, dtype=torch.int64, device=state.device)
-    longest = int(req_states.prefill_len.np[state._reset_reqs].max())
+    for reqs, tokens in whole_histories(
+        req_states.all_token_ids.gpu, state._reset_reqs, req_states.prefill_len.np
+    ):
+        tokens = torch.nn.functional.pad(tokens, (0, _longest_marker(state)))
+        positions = arange_like(tokens.shape[1], tokens).expand_as(tokens)
+        tokens.masked_fill_(positions >= req_states.total_len.gpu[reqs].unsqueeze(1), NO_TOKEN)
+        for marker, last_seen in _tracked_markers(state):
+            last_seen[reqs] = _find(marker, tokens, positions).amax(dim=1)
     state._reset_reqs.clear()
-    tokens = req_states.all_token_ids.gpu[:, :longest][reqs]
-    tokens = torch.nn.functional.pad(tokens, (0, _longest_marker(state)))
-    positions = arange_like(tokens.shape[1], tokens).expand_as(tokens)
-    tokens.masked_fill_(positions >= req_states.total_len.gpu[reqs].unsqueeze(1), NO_TOKEN)
-    for marker, last_seen in _tracked_markers(state):
-        last_seen[reqs] = _find(marker, tokens, positions).amax(dim=1)
 
 
 def apply_thinking_budget(state: ThinkingBudgetState, logits: Tensor, ctx: LogitsContext) -> None:
@@ -86,8 +83,11 @@ def _longest_marker(state: ThinkingBudgetState) -> int:
 
 def _find(marker: Tensor, tokens: Tensor, positions: Tensor) -> Tensor:
     """For each place in each row: its position if `marker` begins there, else `_NOT_FOUND`."""
-    matches = (tokens.unfold(1, len(marker), 1) == marker).all(dim=2)
-    return torch.where(matches, positions[:, : matches.shape[1]], _NOT_FOUND)
+    width = tokens.shape[1] - len(marker) + 1
+    differs = tokens[:, :width] != marker[0]
+    for place in range(1, len(marker)):
+        differs |= tokens[:, place : place + width] != marker[place]
+    return positions[:, :width].masked_fill(differs, _NOT_FOUND)
 
 
 def _next_marker_token(marker: Tensor, tokens: Tensor) -> Tensor:

@@ -12,6 +12,7 @@ from vllm.sampling_params import SamplingParams, StructuredOutputsParams
 from vllm.v1.worker.gpu.block_table import BlockTables, make_slot_mappings
 from vllm.v1.worker.gpu.buffer_utils import StagedWriteTensor
 from vllm.v1.worker.gpu.input_batch import InputBatch, InputBuffers
+from vllm.v1.worker.gpu.sample.prompt_logprob import PromptLogprobsWorker
 
 from tests.ut.worker.kernels.scenario import (
     COMMON_TOKENS,
@@ -23,6 +24,7 @@ from tests.ut.worker.kernels.scenario import (
     draft_logits_cache,
     int32,
     rejection_sampler,
+    starts_of,
 )
 
 RUNNER_PACKAGE = "vllm.v1.worker.gpu"
@@ -30,6 +32,7 @@ WHOLE_SAMPLER = "sample.sampler.Sampler.__call__"
 WHOLE_REJECTION_SAMPLER = "spec_decode.rejection_sampler.RejectionSampler.__call__"
 VERIFY = "spec_decode.rejection_sampler.RejectionSampler._verify"
 SPECULATOR = "spec_decode.target_dependent_ar.speculator"
+PROMPT_WORKER = "sample.prompt_logprob.PromptLogprobsWorker"
 CASES = {}
 NUM_SEEDS = {}
 
@@ -170,7 +173,10 @@ def prepare_prefill_inputs(s, call):
 @case("input_batch.prepare_pos_seq_lens")
 def prepare_pos_seq_lens(s, call):
     positions, seq_lens = s.integers(0, 99, s.max_tokens).long(), s.integers(1, 99, s.max_reqs)
-    call(s.idx_mapping, s.query_start_loc, s.states.num_computed_tokens.gpu, positions, seq_lens)
+    reqs, starts = s.idx_mapping[: 1 if s.seed == 2 else None], s.query_start_loc
+    if s.seed == 3:  # Only decodes, and no padding.
+        positions, starts = positions[: s.num_reqs], int32(range(s.num_reqs + 1))
+    call(reqs, starts, s.states.num_computed_tokens.gpu, positions, seq_lens)
     return positions, seq_lens
 
 
@@ -268,15 +274,17 @@ def apply_grammar_bitmask(s, call):
     return logits
 
 
-@case("sample.penalties.bincount", 2)
-def bincount(s, call):
-    in_prompt = s.integers(-(2**31), 2**31, s.max_reqs, 3)
-    counts = s.integers(0, 9, s.max_reqs, VOCAB_SIZE)
-    tokens = s.states.all_token_ids.gpu
-    tokens[s.idx_mapping[0], :2] = int32([31, VOCAB_SIZE - 1])
-    lengths = s.states.prompt_len.gpu, s.states.prefill_len.gpu
-    call(s.idx_mapping, tokens, *lengths, in_prompt, counts, int(s.prefill_len.max()))
-    return in_prompt, counts
+@case("sample.penalties.PenaltiesState.apply_staged_writes", 2)
+def admit_penalised_requests(s, call):
+    state = s.sampler([{}]).penalties_state
+    state.prompt_bin_mask.copy_(s.integers(-(2**31), 2**31, s.max_reqs, 3))
+    state.output_bin_counts.copy_(s.integers(0, 9, s.max_reqs, VOCAB_SIZE))
+    s.states.all_token_ids.gpu[s.idx_mapping[0], :2] = int32([31, VOCAB_SIZE - 1])
+    for row in s.idx_mapping_np.tolist():
+        state.add_request(row, SamplingParams(presence_penalty=1, repetition_penalty=1 + row))
+    call(state)
+    penalties = state.repetition_penalty.gpu, state.presence_penalty.gpu
+    return state.prompt_bin_mask, state.output_bin_counts, penalties, state._new_penalties_reqs
 
 
 @case("sample.penalties.PenaltiesState.apply")
@@ -437,7 +445,10 @@ def sample_tokens(s, call):
     sampler, ctx = s.sampler(options, use_fp64_gumbel=s.seed == 2), s.context()
     reqs = ctx.expanded_idx_mapping
     cuts = sampler.sampling_states.get_top_k_top_p(reqs, s.idx_mapping_np, VOCAB_SIZE)
-    return call(sampler, s.logits().round(), reqs, s.idx_mapping_np, ctx.pos, *cuts, False)
+    logits = s.logits().round()
+    if s.seed != 1:
+        logits[0] = -torch.inf  # Options that contradict each other leave no token.
+    return call(sampler, logits, reqs, s.idx_mapping_np, ctx.pos, *cuts, False)
 
 
 # Logprobs and reports
@@ -468,10 +479,56 @@ def compute_topk_scores(s, call):
     return tuple(scores)
 
 
-@case("sample.prompt_logprob.get_prompt_logprobs_token_ids", 2)
-def get_prompt_logprobs_token_ids(s, call):
-    computed, tokens = s.states.num_computed_tokens.gpu, s.states.all_token_ids.gpu
-    return call(s.num_tokens, s.query_start_loc, s.idx_mapping, computed, tokens)
+def score_prompts(s, options, score):
+    """Prefill the scenario's prompts four tokens a step. `score` makes the call for one step."""
+    mode = ["raw_logprobs", "raw_logits"][s.seed % 2]
+    worker = PromptLogprobsWorker(s.max_reqs, CPU, mode)
+    batch, computed = s.one_token_batch(), np.zeros(s.num_reqs, dtype=np.int32)
+    batch.req_ids = [f"request {place}" for place in range(s.num_reqs)]
+    batch.prefill_len_np = s.prefill_len
+    computed[-1] = 2  # A hit in the prefix cache.
+    for place, row in enumerate(s.idx_mapping_np.tolist()):
+        worker.add_request(batch.req_ids[place], row, options(place))
+    steps = []
+    for _ in range(4):
+        lengths = np.clip(s.prefill_len - computed, 1, 4)
+        batch.num_tokens, batch.num_scheduled_tokens = int(lengths.sum()), lengths
+        batch.query_start_loc_np = starts_of(lengths)
+        batch.query_start_loc = int32(batch.query_start_loc_np)
+        batch.num_computed_prefill_tokens_np = np.minimum(computed, s.prefill_len)
+        s.states.num_computed_tokens.gpu[s.idx_mapping] = int32(computed)
+        steps.append(sorted(score(worker, s.logits(batch.num_tokens), batch).items()))
+        computed = computed + lengths
+    assert any(steps)
+    return steps
+
+
+@case(f"{PROMPT_WORKER}.compute_prompt_logprobs", 2)
+def compute_prompt_logprobs(s, call):
+    def options(place):
+        wanted = [2, 0, [None, -1][s.seed], 1][place % 4]
+        start = None if wanted is None else [0, 4, 1][place % 3]
+        return SamplingParams(prompt_logprobs=wanted, prompt_logprob_start=start)
+
+    def score(worker, logits, batch):
+        tokens = s.states.all_token_ids.gpu, s.states.num_computed_tokens.gpu
+        scores = call(worker, torch.neg, logits, batch, *tokens, s.states.prompt_len.np)
+        return {req_id: tuple(each) for req_id, each in scores.items()}
+
+    return score_prompts(s, options, score)
+
+
+@case(f"{PROMPT_WORKER}.compute_prompt_token_id_logprobs", 2)
+def compute_prompt_token_id_logprobs(s, call):
+    def options(place):
+        start = [0, 0, 4][place % 3]
+        ids = s.rng.integers(-1, 9, (s.prompt_len[place] - 1 - start, 1 + place % 3), np.int32)
+        return SamplingParams(prompt_logprob_token_ids=ids, prompt_logprob_start=start)
+
+    def score(worker, logits, batch):
+        return call(worker, torch.neg, logits, batch, s.states.prompt_len.np)
+
+    return score_prompts(s, options, score)
 
 
 @case("metrics.logits.get_num_nans", 2)

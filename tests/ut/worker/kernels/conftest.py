@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from vllm_ascend_sfa.worker.kernels import register_runner_kernels
+from vllm_ascend_sfa.worker.kernels.extensions import _RowTable
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -26,4 +27,5 @@ def interpreted(pytestconfig, tmp_path_factory):
         fcntl.flock(lock, fcntl.LOCK_EX)
         if not output.exists():
             subprocess.run(command, env=env, cwd=pytestconfig.rootpath, check=True, timeout=600)
-    return torch.load(output)
+    with torch.serialization.safe_globals([_RowTable]):
+        return torch.load(output)

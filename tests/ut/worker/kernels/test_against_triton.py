@@ -51,6 +51,14 @@ def test_matches_vllm(name, interpreted):
     assert_same(interpreted["replaced"][0][name], expected)
 
 
+def test_options_that_leave_no_token_give_token_0_in_vllm_too(interpreted):
+    """Such as `allowed_token_ids` of nothing but a stop token, with `min_tokens`."""
+    results = interpreted["vllm"][0]
+    assert results["sample.logit_bias.LogitBiasState.apply"][0][4].isneginf().all()
+    for tokens, logits in results["sample.sampler.Sampler._sample_random"][::2]:
+        assert logits[0].isneginf().all() and tokens[0] == 0
+
+
 def test_every_replacement_has_a_case():
     assert set(CASES) - {WHOLE_SAMPLER, WHOLE_REJECTION_SAMPLER} == set(FUNCTIONS | METHODS)
 

@@ -6,6 +6,7 @@ import torch
 from vllm.exceptions import VLLMValidationError
 from vllm.sampling_params import SamplingParams
 from vllm.v1.worker.gpu.input_batch import InputBatch, InputBuffers
+from vllm.v1.worker.gpu.sample.states import SamplingStates
 from vllm.v1.worker.gpu.states import RequestState
 
 from tests.ut.worker.kernels.cases import MARKERS, installed
@@ -78,12 +79,6 @@ def test_a_request_that_fills_the_context_stays_inside_its_row():
     history = torch.arange(2 * MAX_MODEL_LEN, dtype=torch.int32).view(2, -1)
     before, reqs = history.clone(), torch.tensor([0])
     computed, starts = int32([MAX_MODEL_LEN - 2, 0]), int32([0, 2])
-
-    targets = installed("sample.prompt_logprob.get_prompt_logprobs_token_ids")(
-        2, starts, reqs, computed, history
-    )
-    assert targets[0] == MAX_MODEL_LEN - 1
-
     last, total_len = torch.zeros(2, 1, dtype=torch.int64), int32([MAX_MODEL_LEN, 0])
     sampled = torch.tensor([[9]]), int32([1]), int32([0])
     post_update = installed("input_batch.post_update")
@@ -111,26 +106,111 @@ def test_the_profile_run_samples_for_requests_that_have_no_tokens(dtype):
     np.testing.assert_allclose(scores.logprobs, expected, atol=1e-5)
 
 
+def admit(params):
+    """What the input processor and then a worker do with a request that has passed validation."""
+    params.update_from_generation_config({"eos_token_id": [2001, 2002, 2003]}, 2000)
+    s = Scenario(0)
+    sampler = s.sampler([{}], MARKERS[0])
+    s.states.add_request("new", 9, [1] * 9, 0, params.max_tokens)
+    sampler.add_request(s.idx_mapping_np[0], params)
+    sampler.apply_staged_writes()
+    return sampler(s.logits(), s.one_token_batch()).sampled_token_ids
+
+
 @pytest.mark.parametrize(
     ("option", "make", "largest", "too_large"),
     [
         ("allowed_token_ids", lambda n: list(range(n)), 1024, 1025),
         ("logit_bias", lambda n: dict.fromkeys(range(n), 1.0), 1024, 1025),
         ("stop_token_ids", lambda n: list(range(n)), 112, 128),
+        ("_all_stop_token_ids", lambda n: {n}, 2**31 - 1, 2**31),
+        ("_bad_words_token_ids", lambda n: [[1]] * n, 128, 129),
+        ("_bad_words_token_ids", lambda n: [[1] * n], 1024, 1025),
+        ("_bad_words_token_ids", lambda n: [[n]], 2**31 - 1, 2**31),
         ("seed", int, 2**63 - 1, 2**63),
+        ("max_tokens", int, 2 * 10**9, 2**31 - 1),
     ],
 )
 def test_options_that_would_stop_the_worker_are_refused(option, make, largest, too_large):
-    def admit(params):
-        params.update_from_generation_config({"eos_token_id": [2001, 2002, 2003]}, 2000)
-        Scenario(0).sampler([{}]).add_request(0, params)
-
     accepted, refused = (
         SamplingParams(min_tokens=1, **{option: make(size)}) for size in (largest, too_large)
     )
     check_sampling_limits(accepted)
     admit(accepted)
-    with pytest.raises(VLLMValidationError, match=option):
+    with pytest.raises(VLLMValidationError) as refusal:
         check_sampling_limits(refused)
+    assert refusal.value.parameter in option
     with pytest.raises((ValueError, OverflowError)):
         admit(refused)
+
+
+@pytest.mark.filterwarnings("ignore:overflow encountered in cast")
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"temperature": 1e-300},
+        {"top_k": 2**63},
+        {"top_k": VOCAB_SIZE - 1, "top_p": 1e-300},
+        {"top_p": 1 - 1e-7},
+        {"min_p": 1e-300},
+        {"min_p": 1.0},
+        {"repetition_penalty": 1e300, "top_p": 0.5},
+        {"repetition_penalty": 1e-300, "top_k": 2},
+        {"logit_bias": {1: 1e300, 2: -1e300}, "top_p": 0.5},
+        {"logit_bias": {1: float("nan")}, "top_k": 2, "logprobs": 3},
+        {"min_tokens": 2 * 10**9, "max_tokens": 2 * 10**9},
+        {"thinking_token_budget": 2**63},
+        {"logprobs": -1},
+        {"logprobs": 2 * VOCAB_SIZE},
+        {"logprob_token_ids": [0] * 128},
+        {"_bad_words_token_ids": [[]]},
+        {"allowed_token_ids": [3] * 1024, "_bad_words_token_ids": [[3]], "top_p": 0.5},
+    ],
+    ids=lambda options: "-".join(options),
+)
+def test_extreme_options_that_are_accepted_yield_a_token(options):
+    params = SamplingParams(**options)
+    check_sampling_limits(params)
+    tokens = admit(params)
+    assert ((tokens >= 0) & (tokens < VOCAB_SIZE)).all()
+
+
+@pytest.mark.parametrize("vocab_size", [257, 1024, 70_000])
+@pytest.mark.parametrize("top_k", [None, 5, 300])
+def test_truncation_of_a_long_row_follows_its_definition(vocab_size, top_k):
+    """The oracle's rows fit one block of the running sums, and these take up to three levels."""
+    top_p = [1e-6, 0.3, 0.6, 0.9, 0.99, 1]
+    states = SamplingStates(len(top_p), vocab_size)
+    for row, mass in enumerate(top_p):
+        states.add_request(row, SamplingParams(top_p=mass, top_k=top_k or 0))
+    states.apply_staged_writes()
+    logits = Scenario(vocab_size).logits(len(top_p), vocab_size).round()
+
+    ordered, order = logits.double().sort(dim=1, descending=True, stable=True)
+    ordered[:, top_k or vocab_size :] = -torch.inf
+    probabilities = ordered.softmax(dim=1)
+    reqs = torch.arange(len(top_p))
+    truncated = states.apply_top_k_top_p(logits.clone(), reqs, reqs.numpy()).gather(1, order)
+
+    num_kept = truncated.isfinite().sum(dim=1, keepdim=True)
+    assert torch.equal(
+        truncated, ordered.masked_fill(torch.arange(vocab_size) >= num_kept, -torch.inf)
+    )
+    # The kept tokens reach the mass, and would not without the last. The sums are in fp32.
+    mass, wanted = probabilities.cumsum(dim=1).gather(1, num_kept - 1), torch.tensor(top_p)[:, None]
+    assert (mass >= wanted - 1e-5).all()
+    assert (mass - probabilities.gather(1, num_kept - 1) < wanted + 1e-5).all()
+    assert num_kept[-1] == min(top_k or vocab_size, vocab_size)
+
+
+def test_all_logprobs_of_a_wide_vocabulary_are_in_order():
+    """Wide enough to be scored in tiles of rows, which the oracle's cases are not."""
+    logits, sampled = Scenario(0).logits(9, 130_000), torch.arange(9)
+    ids, scores, ranks, *_ = installed("sample.logprob.compute_topk_scores")(
+        logits, 130_000, sampled
+    )
+    expected = logits.double().log_softmax(dim=1)
+    assert torch.equal(ids[:, 0].long(), sampled)
+    assert torch.equal(logits.gather(1, ids[:, 1:].long()), logits.sort(descending=True).values)
+    torch.testing.assert_close(scores, expected.gather(1, ids.long()).float())
+    assert torch.equal(ranks, (logits >= logits.diagonal().unsqueeze(1)).sum(dim=1))
