@@ -2,6 +2,7 @@
 
 Both generators are defined on uint32, which NPUs lack. Products, sums and XORs have the same bits
 in wrapping signed integers. Right shifts need care, and on A2 and A3 they run on the AI-CPU.
+Constants are uploaded at their first use, which for a draft is the eager run before its capture.
 """
 
 import functools
@@ -87,7 +88,7 @@ def _hash(
 
 @functools.cache
 def _rotated_tokens(vocab_size: int, device: torch.device) -> Tensor:
-    """What each token id adds to a hash. A draft's eager run uploads it before any capture."""
+    """What each token id adds to a hash."""
     words = np.arange(vocab_size, dtype=np.uint32)
     for factor, places in zip(_SCRAMBLE_FACTORS, (15, 13), strict=True):
         words = words * np.uint32(factor)
@@ -101,7 +102,13 @@ def _scramble(words: Tensor) -> Tensor:
 
 
 def _advance(state: Tensor) -> Tensor:
-    return state.mul_(5).add_(_as_int32(0xE6546B64))
+    return state.mul_(5).add_(_increment(state.device))
+
+
+@functools.cache
+def _increment(device: torch.device) -> Tensor:
+    """A tensor, since CANN may round a scalar above 2**24 before it adds it."""
+    return torch.from_numpy(np.uint32([0xE6546B64]).view(np.int32)).to(device)
 
 
 def _rotate_left(words: Tensor, places: int) -> Tensor:

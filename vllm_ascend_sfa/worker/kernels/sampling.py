@@ -9,7 +9,8 @@ from .indexing import arange_like
 from .noise import gumbel_noise
 from .truncation import keep_top_tokens
 
-# Keeps a draft's noise apart from the noise that the target draws at the same position.
+# Keeps a draft's noise apart from the noise that the target draws at the same position. vLLM adds
+# it, but no position has this bit, and CANN may round a scalar this large before it adds it.
 _DRAFT_POSITION_OFFSET = 1 << 30
 
 
@@ -81,7 +82,7 @@ def gumbel_sample(
     if apply_temperature:
         logits = logits / temperature_divisor(row_temperature)
     if is_drafting:
-        pos = pos + _DRAFT_POSITION_OFFSET
+        pos = pos | _DRAFT_POSITION_OFFSET
     noise = gumbel_noise(seeds, pos[: len(reqs)], logits.shape[1], use_fp64)
     return noise.mul_((row_temperature != 0).unsqueeze(1)).add_(logits).argmax(dim=-1)
 

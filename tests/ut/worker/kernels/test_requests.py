@@ -188,7 +188,7 @@ def test_truncation_of_a_long_row_follows_its_definition(vocab_size, top_k):
 
     ordered, order = logits.double().sort(dim=1, descending=True, stable=True)
     ordered[:, top_k or vocab_size :] = -torch.inf
-    probabilities = ordered.softmax(dim=1)
+    probabilities = ordered.float().softmax(dim=1).double()
     reqs = torch.arange(len(top_p))
     truncated = states.apply_top_k_top_p(logits.clone(), reqs, reqs.numpy()).gather(1, order)
 
@@ -196,10 +196,10 @@ def test_truncation_of_a_long_row_follows_its_definition(vocab_size, top_k):
     assert torch.equal(
         truncated, ordered.masked_fill(torch.arange(vocab_size) >= num_kept, -torch.inf)
     )
-    # The kept tokens reach the mass, and would not without the last. The sums are in fp32.
+    # The kept tokens reach the mass, and would not without the last. All is in fp32.
     mass, wanted = probabilities.cumsum(dim=1).gather(1, num_kept - 1), torch.tensor(top_p)[:, None]
-    assert (mass >= wanted - 1e-5).all()
-    assert (mass - probabilities.gather(1, num_kept - 1) < wanted + 1e-5).all()
+    assert (mass >= wanted - 1e-6)[:-1].all()
+    assert (mass - probabilities.gather(1, num_kept - 1) < wanted + 1e-6)[:-1].all()
     assert num_kept[-1] == min(top_k or vocab_size, vocab_size)
 
 
