@@ -41,9 +41,15 @@ def _kind_of(operator) -> _Kind:
         return _Kind.PYTHON
     if operator.namespace == "prim":
         return _Kind.NO_VALUES
-    if has_kernel("CompositeImplicitAutograd") and not has_kernel("PrivateUse1"):
+    is_composite = has_kernel("CompositeImplicitAutograd")
+    if is_composite and not has_kernel("PrivateUse1"):
         return _Kind.COMPOSITE if operator.namespace == "aten" else _Kind.KERNEL
-    if operator.is_view or torch.Tag.inplace_view in tags or name in _NO_VALUES:
+    # A composite view, such as `contiguous`, may copy instead.
+    if (
+        (operator.is_view and not is_composite)
+        or torch.Tag.inplace_view in tags
+        or name in _NO_VALUES
+    ):
         return _Kind.NO_VALUES
     if name in _ALLOCATIONS or name == "empty_with_format":
         return _Kind.ALLOCATION

@@ -22,7 +22,7 @@ SMALL = replace(
     block_size=16,
     num_experts=16,
     local_experts=16,
-    expert_width=32,
+    expert_width=64,
     routing=Routing(top_k=4, num_groups=4, top_groups=2, renormalise=True),
 )
 SMALL_FP8 = replace(SMALL, main_c8=FP8, indexer_c8=FP8)
