@@ -41,6 +41,8 @@ def main() -> None:
     if options.no_lse:
         environment["DRY_NPU_NO_LSE"] = "1"
     local = {"VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo", "VLLM_NO_USAGE_STATS": "1"}
+    # The shadow's operations are small, and a rank that is forked beside OpenMP's threads hangs.
+    local["OMP_NUM_THREADS"] = "1"
     try:
         os.execvpe(options.command[0], options.command, local | os.environ | environment)
     except OSError as error:

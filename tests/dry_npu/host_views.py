@@ -1,6 +1,7 @@
 """An operation's arguments as the CPU sees them."""
 
 import functools
+from datetime import timedelta
 
 import torch
 import torch.distributed as dist
@@ -8,6 +9,8 @@ from torch import Tensor
 
 CPU = torch.device("cpu")
 GARBAGE = 0x7FC1  # as in cann/memory.cpp
+# A rank whose step has raised never joins the others. gloo would wait half an hour for it.
+_LONGEST_WAIT = timedelta(minutes=2)
 
 
 def on_npu(value: object) -> bool:
@@ -56,6 +59,7 @@ def _gloo_twin(group: dist.ProcessGroup) -> dist.ProcessGroup:
     store = dist.PrefixStore("twin", group.get_group_store())
     twin = dist.ProcessGroup(store, group.rank(), group.size())
     kind = dist.ProcessGroup.BackendType.GLOO
-    twin._register_backend(CPU, kind, dist.ProcessGroupGloo(store, group.rank(), group.size()))
+    gloo = dist.ProcessGroupGloo(store, group.rank(), group.size(), _LONGEST_WAIT)
+    twin._register_backend(CPU, kind, gloo)
     twin._set_default_backend(kind)
     return twin

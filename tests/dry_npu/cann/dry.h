@@ -25,13 +25,15 @@ extern std::recursive_mutex mutex;
 
 inline size_t capacity() { return size_t(atoi(getenv("DRY_NPU_MIB"))) << 20; }
 
+intptr_t new_handle();
+
 struct Graph {
+  uint32_t id = new_handle();
   std::set<Access> accesses;
   std::vector<size_t> calls;
 };
 
 // report.cpp
-intptr_t new_handle();
 int fail(int code, const std::string& why);
 void trace(const std::string& line);
 // Python's side is hooks.py. It must be called without the lock, since it takes the GIL.

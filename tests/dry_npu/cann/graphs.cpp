@@ -40,6 +40,8 @@ int aclmdlRICaptureGetInfo(Stream stream, int* active, Graph** graph) {
   return 0;
 }
 
+int aclmdlRIGetId(Graph* graph, uint32_t* id) { return *id = graph->id, 0; }
+
 int aclmdlRIExecuteAsync(Graph* graph, Stream stream) {
   trace("replay " + std::to_string(intptr_t(graph)));
   if (int error = enqueue(stream, "replay", {graph->accesses.begin(), graph->accesses.end()})) return error;

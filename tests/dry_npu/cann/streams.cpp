@@ -126,6 +126,7 @@ uint64_t dry_progress(Stream observer, Stream stream) {
 
 int aclrtCreateStream(Stream* stream) { return *stream = new_handle(), 0; }
 int aclrtCreateStreamWithConfig(Stream* stream) { return aclrtCreateStream(stream); }
+int aclrtStreamGetId(Stream stream, int32_t* id) { return *id = stream, 0; }
 int aclrtCreateEventWithFlag(intptr_t* event) { return *event = new_handle(), 0; }
 int aclrtCreateEventExWithFlag(intptr_t* event) { return aclrtCreateEventWithFlag(event); }
 int aclrtDestroyEvent(intptr_t event) {
