@@ -6,6 +6,7 @@ import pytest
 from vllm import SamplingParams
 
 from tests.e2e.engines import (
+    DRAFT_STEPS,
     ON_CPU,
     assert_matches_transformers,
     config_of,
@@ -16,6 +17,8 @@ from tests.e2e.engines import (
 )
 from vllm_ascend_sfa.accuracy.recording import make_prompts, run_engine
 from vllm_ascend_sfa.accuracy.reference import Reference
+from vllm_ascend_sfa.device.cpu_memory import shared_budget
+from vllm_ascend_sfa.plan.sizing import make_plan
 
 FP32_ONLY = pytest.mark.skipif(not ON_CPU, reason="exact only in fp32, which needs the CPU")
 
@@ -91,12 +94,24 @@ def test_the_memory_profile_covers_the_sampling_of_drafts(checkpoint, tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(config | {"vocab_size": 129280}))
     options = {"load_format": "dummy", "skip_tokenizer_init": True, "enforce_eager": True}
     sampling = SamplingParams(max_tokens=4, top_p=0.9, logprobs=5, repetition_penalty=1.1)
-    with engine(tmp_path, max_num_seqs=8, **options | mtp()) as llm:
+    options |= mtp(draft_sample_method="probabilistic")
+    with engine(tmp_path, max_num_seqs=8, **options) as llm:
+        config = config_of(llm)
         llm.collective_rpc("watch_peak_memory", args=("sample_tokens",))
         llm.generate([{"prompt_token_ids": each} for each in make_prompts([9] * 8)], sampling)
         (profile,), (peak,) = map(llm.collective_rpc, ("memory_profile", "peak_memory"))
     # The caches' operators do not run during sampling, so their workspace is free for it.
     assert 8 * 4 * 129280 * 4 < peak <= profile["activations"] + profile["workspace"]
+    if ON_CPU:  # an NPU's allocator counts whatever stays allocated
+        budget = int(shared_budget() * config.cache_config.resolved_gpu_memory_utilization)
+        flags = [
+            "--dtype",
+            "float32",
+            "--speculative-config",
+            json.dumps(mtp()["speculative_config"]),
+        ]
+        weights = make_plan([str(tmp_path), *flags], None).weights
+        assert budget - profile["spare"] == weights + 8 * DRAFT_STEPS * 129280 * 4
 
 
 def test_kv_cache_memory_bytes_wins_over_the_profile(checkpoint):

@@ -6,7 +6,7 @@ from vllm.config import VllmConfig
 
 from vllm_ascend_sfa.cache.formats import INDEXER_WIDTH, LATENT_WIDTH, ROPE_WIDTH
 from vllm_ascend_sfa.layers.operators import operator_shapes
-from vllm_ascend_sfa.worker.memory import most_decode_tokens
+from vllm_ascend_sfa.worker.memory import draft_logits_bytes, most_decode_tokens
 
 _HCCL_DEFAULT_MEGABYTES = 200
 # The residual, a block's input and output, and the shared expert's output.
@@ -57,4 +57,4 @@ def buffer_bytes(config: VllmConfig) -> int:
     scheduler = config.scheduler_config
     picks = scheduler.max_num_batched_tokens * model.index_topk * 4
     token_ids = scheduler.max_num_seqs * config.model_config.max_model_len * 4
-    return hccl + picks + token_ids
+    return hccl + picks + token_ids + draft_logits_bytes(config)

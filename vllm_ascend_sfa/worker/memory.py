@@ -14,6 +14,9 @@ from vllm_ascend_sfa.ops.workspace import workspace_bytes
 from vllm_ascend_sfa.paged.layer import CacheLayer
 from vllm_ascend_sfa.worker.runner import AscendSFAModelRunner
 
+# Verification widens the sampled drafts' logits to fp32, and takes their log-softmax.
+_LIVE_DRAFT_LOGITS = 2
+
 
 class MemoryProfile(NamedTuple):
     """Bytes on one rank."""
@@ -52,10 +55,27 @@ def profile_memory(runner: AscendSFAModelRunner, device: Device) -> MemoryProfil
     spare = device.spare_memory(
         config.cache_config.resolved_gpu_memory_utilization,
         ranks_on_host(config.parallel_config),
-        runner.get_model(),
+        _resident_tensors(runner),
     )
     layers = runner.cache_layers(CacheLayer)
     return complete_profile(config, layers, runner.device, spare, activations, sampling)
+
+
+def _resident_tensors(runner: AscendSFAModelRunner) -> torch.nn.Module:
+    """For a device whose allocator cannot tell what stays allocated."""
+    resident = torch.nn.ModuleList(filter(None, (runner.get_model(), runner.get_draft_model())))
+    if runner.speculator is not None and (logits := runner.speculator.draft_logits) is not None:
+        resident.register_buffer("draft_logits", logits.values)
+    return resident
+
+
+def draft_logits_bytes(config: VllmConfig) -> int:
+    """What `draft_sample_method: probabilistic` keeps from each step for the next one."""
+    draft, model = config.speculative_config, config.model_config
+    if draft is None or draft.draft_sample_method != "probabilistic":
+        return 0
+    rows = config.scheduler_config.max_num_seqs * draft.num_speculative_tokens
+    return rows * model.get_vocab_size() * model.head_dtype.itemsize
 
 
 def _draft_sampling_bytes(runner: AscendSFAModelRunner, device: Device) -> int:
@@ -89,6 +109,8 @@ def complete_profile(
     )
     most_tokens = config.scheduler_config.max_num_batched_tokens
     decode_tokens = most_decode_tokens(config)
+    if draft_logits_bytes(config):
+        sampling += _LIVE_DRAFT_LOGITS * decode_tokens * config.model_config.get_vocab_size() * 4
     tiles = workspace_bytes(device)
     exchanges = attention.dcp_workspace_bytes(config.model_config.max_model_len, decode_tokens)
     # The graphs' shared pool holds the largest captured decode step apart from eager memory.
