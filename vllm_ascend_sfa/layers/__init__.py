@@ -7,12 +7,15 @@ from vllm.model_executor.custom_op import CustomOp, PluggableLayer
 from vllm_ascend_sfa.layers.mla import SparseMLA
 from vllm_ascend_sfa.layers.moe import RoutedExpertsMethod
 from vllm_ascend_sfa.layers.norm import OperatorRMSNorm
+from vllm_ascend_sfa.layers.router import Fp32Gate, WeightScalingRunner
 from vllm_ascend_sfa.quantization.loader import register_loader
 
 
 @cache
 def register_layers() -> None:
     PluggableLayer.register_oot(SparseMLA, name="MultiHeadLatentAttentionWrapper")
+    PluggableLayer.register_oot(Fp32Gate, name="GateLinear")
+    PluggableLayer.register_oot(WeightScalingRunner, name="MoERunner")
     CustomOp.register_oot(RoutedExpertsMethod, name="UnquantizedFusedMoEMethod")
     CustomOp.register_oot(OperatorRMSNorm, name="RMSNorm")
     register_loader()

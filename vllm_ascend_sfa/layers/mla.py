@@ -50,6 +50,8 @@ class SparseMLA(MultiHeadLatentAttentionWrapper):
             # vLLM's indexer is not pluggable. Its weights stay, and our cache replaces its own.
             cache = IndexerLayer(indexer.k_cache.prefix, config, self._ops)
             indexer.k_cache = indexer.indexer_op.k_cache = cache
+            if (weight := indexer.weights_proj.weight).dtype == torch.float16:
+                weight.data = weight.data.float()  # as transformers keeps it in an fp16 model
 
     def forward(
         self, positions: torch.Tensor, hidden_states: torch.Tensor, llama_4_scaling: None = None
@@ -92,6 +94,12 @@ class SparseMLA(MultiHeadLatentAttentionWrapper):
         for stored, half in zip(self._up_projections(), halves, strict=True):
             stored.copy_(half)
 
+        def save_head_by_head(module: Any, state: dict[str, Any], prefix: str, _: Any) -> None:
+            state[f"{prefix}weight"] = torch.cat(self._up_projections(), 1).flatten(0, 1)
+
+        # A state that vLLM saves is regrouped again when it is loaded.
+        projection.register_state_dict_post_hook(save_head_by_head)
+
     def _up_projections(self) -> tuple[torch.Tensor, ...]:
         """The dense [N, width, 512] matrices that give each head its key and its value."""
         heads, weight = self.mla_attn.num_heads, self._parts.kv_b_proj.weight.data
@@ -112,9 +120,12 @@ class SparseMLA(MultiHeadLatentAttentionWrapper):
         out: torch.Tensor,
     ) -> None:
         indexer = self._parts.indexer
-        key, weights = indexer.wk_weights_proj(hidden_states)[0].split(
-            [INDEXER_WIDTH, indexer.n_head], -1
-        )
+        if indexer.weights_proj.weight.dtype == hidden_states.dtype:
+            fused = indexer.wk_weights_proj(hidden_states)[0]
+            key, weights = fused.split([INDEXER_WIDTH, indexer.n_head], -1)
+        else:
+            key = indexer.wk(hidden_states)[0]
+            weights = indexer.weights_proj(hidden_states.float())[0]
         key = indexer.k_norm(key)
         self._rotate_for_indexer(key.unsqueeze(1), cos, sin)
         low_rank_query, weights, cos, sin = map(

@@ -1,4 +1,4 @@
-"""Routing and routed experts. vLLM keeps the gate, the shared expert and the final sum over TP."""
+"""Routing and routed experts. vLLM keeps the shared expert and the final sum over TP."""
 
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple, Self

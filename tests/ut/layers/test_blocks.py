@@ -85,3 +85,10 @@ def test_a_16_bit_model_reaches_no_16_bit_product(make_config, checkpoint, monke
         hidden = model(torch.arange(100), torch.arange(100), None)
     assert products.dtypes == {torch.float32}
     assert hidden.dtype == getattr(torch, dtype) and hidden.isfinite().all()
+
+
+@pytest.mark.parametrize("architecture", ["deepseek_v32", "glm_moe_dsa"])
+def test_a_saved_state_has_the_up_projections_in_the_checkpoints_order(models, architecture):
+    model, _, reference = models(architecture)
+    name = "layers.0.self_attn.kv_b_proj.weight"
+    assert torch.equal(model.state_dict()[name], reference.state_dict()[name])
