@@ -64,12 +64,10 @@ def _limits(name: str, shapes: OperatorShapes, chip: str) -> Iterator[_Limit]:
 
 
 def _int4_limits(shapes: OperatorShapes) -> Iterator[_Limit]:
-    for quantity, size, multiple in (
-        ("the hidden size", shapes.hidden_size, 8),
-        ("the expert width", shapes.expert_width, 4),
-    ):
-        sizes = range(multiple, 18433, multiple)
-        yield _among(quantity, size, sizes, f"multiples of {multiple} up to 18432")
+    """Each size is the inner dimension of one of an expert's two products."""
+    sizes, allowed = range(64, 18433, 64), "multiples of 64 up to 18432"
+    yield _among("the hidden size", shapes.hidden_size, sizes, allowed)
+    yield _among("the expert width", shapes.expert_width, sizes, allowed)
 
 
 def _indexer_limits(shapes: OperatorShapes, chip: str, c8: bool) -> Iterator[_Limit]:
