@@ -1,16 +1,20 @@
-"""The runner's replacements through torch_npu: the CPU's results, and only AI Core kernels.
+"""The runner's replacements through torch_npu: the CPU's results, only AI Core kernels, no wait.
 
 Each call of each case is made twice, on the CPU and on a copy of its arguments on the NPU.
 """
 
 import copy
 from collections import Counter
+from contextlib import contextmanager
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
+from torch.overrides import TorchFunctionMode
 from vllm.platforms import current_platform
 from vllm.sampling_params import SamplingParams
+from vllm.v1.worker.gpu.input_batch import InputBuffers
 from vllm.v1.worker.gpu.sample.prompt_logprob import PromptLogprobsWorker
 from vllm.v1.worker.gpu.states import RequestState
 
@@ -24,8 +28,10 @@ from tests.ut.worker.kernels.cases import (
     installed,
     scenario_for,
 )
-from tests.ut.worker.kernels.scenario import VOCAB_SIZE, Scenario
-from vllm_ascend_sfa.worker.kernels import register_runner_kernels
+from tests.ut.worker.kernels.scenario import VOCAB_SIZE, Scenario, int32
+from vllm_ascend_sfa.worker.kernels import extensions, register_runner_kernels
+from vllm_ascend_sfa.worker.kernels.bit_sets import pack_bits
+from vllm_ascend_sfa.worker.kernels.noise import acceptance_noise, gumbel_noise
 
 NPU = torch.device("npu")
 SHARED_FIELDS = {"cpu", "np"}  # Two views of one host buffer, which both calls fill alike.
@@ -39,34 +45,58 @@ def _scenarios_on_the_cpu(monkeypatch):
     monkeypatch.setattr("vllm.v1.worker.gpu.buffer_utils.is_uva_available", lambda: False)
 
 
+@pytest.fixture(scope="module", autouse=True)
+def _constants_uploaded():
+    """Their first use waits for the device, once in a process."""
+    numbers = torch.zeros(1, dtype=torch.int64).to(NPU)
+    for vocab_size in (VOCAB_SIZE, 1100):
+        pack_bits(gumbel_noise(numbers, numbers, vocab_size, use_fp64=False) > 0)
+    acceptance_noise(numbers, numbers)
+
+
+class NoHostReads(TorchFunctionMode):
+    """torch_npu's debug mode sees a blocking `copy_`, and not these."""
+
+    READS = ("cpu", "item", "tolist", "nonzero", "__bool__", "__int__", "__index__", "__float__")
+
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        if func.__name__ in self.READS and args[0].device.type == "npu":
+            raise RuntimeError(f"{func.__name__} is a synchronizing operation")
+        return func(*args, **(kwargs or {}))
+
+
+@contextmanager
+def never_waiting():
+    torch.npu.set_sync_debug_mode("error")
+    try:
+        with NoHostReads():
+            yield
+    finally:
+        torch.npu.set_sync_debug_mode("default")
+
+
 def fields_of(value):
     if not type(value).__module__.startswith("vllm."):
         return {}
     return {name: getattr(value, name) for name in getattr(value, "__slots__", None) or vars(value)}
 
 
-def on_npu(value, copies):
+def on_npu(value, is_host=False):
     """A deep copy with every device tensor on the NPU."""
-    if id(value) in copies:
-        return copies[id(value)]
     if isinstance(value, torch.Tensor):
-        # Tables of addresses are for Triton alone.
-        clone = value if value.dtype == torch.uint64 else value.to(NPU)
-    elif isinstance(value, torch.device):
-        clone = NPU
-    elif type(value) in (list, tuple):
-        clone = type(value)(on_npu(item, copies) for item in value)
-    elif type(value) is dict:
-        clone = {key: on_npu(item, copies) for key, item in value.items()}
-    elif fields := fields_of(value):
-        clone = copy.copy(value)
-        for name, field in fields.items():
-            if name not in SHARED_FIELDS:
-                field = copy.deepcopy(field) if name in HOST_FIELDS else on_npu(field, copies)
-                object.__setattr__(clone, name, field)
-    else:
-        clone = copy.copy(value)
-    copies[id(value)] = clone
+        if is_host or value.dtype == torch.uint64:  # Tables of addresses are for Triton alone.
+            return value.clone().pin_memory() if value.is_pinned() else value.clone()
+        return value.to(NPU)
+    if isinstance(value, torch.device):
+        return NPU
+    if isinstance(value, list | tuple):
+        return getattr(value, "_make", type(value))(on_npu(item, is_host) for item in value)
+    if isinstance(value, dict):
+        return {key: on_npu(item, is_host) for key, item in value.items()}
+    clone = copy.copy(value)
+    for name, field in fields_of(value).items():
+        if name not in SHARED_FIELDS:
+            object.__setattr__(clone, name, on_npu(field, is_host or name in HOST_FIELDS))
     return clone
 
 
@@ -84,8 +114,8 @@ class CallOnBoth:
 
     def __call__(self, *args, **kwargs):
         if not asks_for_fp64(args[0], kwargs):
-            npu_args, npu_kwargs = on_npu((args, kwargs), {})
-            with card.watching() as launches:
+            npu_args, npu_kwargs = on_npu((args, kwargs))
+            with card.watching() as launches, never_waiting():
                 npu_result = self.target(*npu_args, **npu_kwargs)
             torch.npu.synchronize()
             self.launches += launches
@@ -140,6 +170,13 @@ def test_a_large_batch_takes_no_more_launches_and_stays_on_the_ai_core(name):
     assert large.total() == launches_of(name, seed).total()
 
 
+@pytest.mark.parametrize("read", [bool, torch.Tensor.item, torch.Tensor.cpu])
+def test_a_host_read_would_fail_those_tests(read):
+    number = torch.ones(1).to(NPU)
+    with pytest.raises(RuntimeError, match="synchroniz"), never_waiting():
+        read(number)
+
+
 def test_greedy_sampling_passes_over_the_vocabulary_once():
     assert kernels_over(sampler_launches([{"temperature": 0}]), VOCAB_SIZE) == ["ArgMax"]
 
@@ -175,3 +212,35 @@ def test_the_runner_stores_the_drafts_of_a_large_batch_on_the_ai_core():
         table[index] = values
     assert launches and card.faults(launches) == []
     assert torch.equal(table.cpu(), drafts.flip(0))
+
+
+def test_pcp_clears_the_positions_of_its_padding_on_the_ai_core():
+    positions, is_padding = torch.arange(1, 6).to(NPU), (torch.arange(4) > 1).to(NPU)
+    with card.watching() as launches:
+        extensions.partition_batch(lambda: positions[:4].masked_fill_(is_padding, 0))
+    assert card.faults(launches) == []
+    assert positions.tolist() == [1, 2, 0, 0, 5]
+
+
+def test_one_decode_does_not_pass_over_the_whole_token_buffer():
+    whole = InputBuffers(4, 1000, NPU)
+    runner, step = SimpleNamespace(input_buffers=whole), SimpleNamespace(num_tokens=1)
+    batch = on_npu((torch.tensor([1]), int32([0, 1]), int32([0, 70])))
+
+    def prepare(runner, *_):
+        buffers = runner.input_buffers
+        installed("input_batch.prepare_pos_seq_lens")(*batch, buffers.positions, buffers.seq_lens)
+
+    with card.watching() as launches:
+        extensions.prepare_inputs(prepare, runner, None, step, SimpleNamespace(num_tokens=2))
+    assert launches and kernels_over(launches, 1000) == []
+    assert runner.input_buffers is whole and whole.positions[:2].tolist() == [70, 0]
+
+
+def test_masked_token_ids_are_cleared_on_the_ai_core():
+    """This is vLLM's own line for --masked-token-ids, which has needed no replacement."""
+    logits, masked = on_npu((torch.ones(2, 4).bfloat16(), torch.tensor([1, 3])))
+    with card.watching() as launches:
+        logits.index_fill_(-1, masked, -torch.inf)
+    assert card.faults(launches) == []
+    assert logits.tolist() == [[1, -torch.inf] * 2] * 2

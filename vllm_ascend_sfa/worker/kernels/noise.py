@@ -89,7 +89,7 @@ def _hash(
 @functools.cache
 def _rotated_tokens(vocab_size: int, device: torch.device) -> Tensor:
     """What each token id adds to a hash."""
-    words = np.arange(vocab_size, dtype=np.uint32)
+    words: np.ndarray = np.arange(vocab_size, dtype=np.uint32)
     for factor, places in zip(_SCRAMBLE_FACTORS, (15, 13), strict=True):
         words = words * np.uint32(factor)
         words = (words << places) | (words >> (32 - places))
@@ -108,7 +108,7 @@ def _advance(state: Tensor) -> Tensor:
 @functools.cache
 def _increment(device: torch.device) -> Tensor:
     """A tensor, since CANN may round a scalar above 2**24 before it adds it."""
-    return torch.from_numpy(np.uint32([0xE6546B64]).view(np.int32)).to(device)
+    return torch.tensor([_as_int32(0xE6546B64)], dtype=torch.int32, device=device)
 
 
 def _rotate_left(words: Tensor, places: int) -> Tensor:
