@@ -1,5 +1,6 @@
 """Workers that can be made to fail, or to move their blocks about."""
 
+import gc
 import os
 
 import torch
@@ -23,6 +24,10 @@ class WorkerWithBadDisk(AscendSFAWorker):
 class FaultProbes(WorkerProbes):
     def process_id(self):
         return os.getpid()
+
+    def layers_that_collections_visit(self):
+        tracked = set(map(id, gc.get_objects()))
+        return [name for name, layer in self.get_model().named_modules() if id(layer) in tracked]
 
     def zeroes_new_blocks(self):
         return self.model_runner.kv_cache_config.needs_kv_cache_zeroing

@@ -1,6 +1,7 @@
 """DP ranks with unequal work, or none, share their experts."""
 
 import pytest
+from vllm import SamplingParams
 
 from tests.e2e.drafts import assert_drafts_match_reference, draft_replays, run_with_drafts
 from tests.e2e.engines import assert_matches_transformers, engine, layout, mtp, replays
@@ -16,6 +17,14 @@ LAYOUTS = {
 def llm(request, checkpoint):
     with engine(checkpoint(mtp=True), **LAYOUTS[request.param], **mtp()) as running:
         yield running
+
+
+def test_ranks_draw_different_seeds_for_requests_that_have_none(llm):
+    """First, while both ranks have drawn equally often."""
+    llm.ranks = [0, 1]
+    prompts = [{"prompt_token_ids": make_prompts([140])[0]}] * 8
+    outputs = llm.generate(prompts, SamplingParams(temperature=2, max_tokens=6, ignore_eos=True))
+    assert len({tuple(output.outputs[0].token_ids) for output in outputs}) == 8
 
 
 def test_scenario_9_uneven_ranks_draft_and_answer_as_one_rank_does(llm):

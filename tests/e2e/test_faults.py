@@ -67,6 +67,11 @@ def test_a_normal_start_logs_nothing_alarming(server):
     assert "BREAKABLE" not in server.log
 
 
+def test_garbage_collections_skip_what_the_start_has_built(server):
+    """These ranks were spawned, so no other process has frozen their heaps for them."""
+    assert server.on_ranks("layers_that_collections_visit") == [[], []]
+
+
 BAD_REQUESTS = {
     "too long": greedy([7] * 1025, 1),
     "a megabyte of text": greedy("x" * 2**20, 1),

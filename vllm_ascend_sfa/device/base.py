@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, Any, ClassVar
 import torch
 
 if TYPE_CHECKING:
-    from vllm.config import ParallelConfig
+    from vllm.config import ParallelConfig, ProfilerConfig
+    from vllm.profiler.wrapper import WorkerProfiler
 
 HostArguments = Mapping[str, Any]
 
@@ -90,6 +91,10 @@ class Device(ABC):
     @abstractmethod
     def new_graph(self) -> DeviceGraph:
         """An empty graph. All graphs share one memory pool, so only one may run at a time."""
+
+    @abstractmethod
+    def new_profiler(self, config: "ProfilerConfig", index: int) -> "WorkerProfiler":
+        """What `/start_profile` starts on a visible device. Refuses what it cannot record."""
 
     @abstractmethod
     def torch_replacements(self) -> Mapping[str, Any]:

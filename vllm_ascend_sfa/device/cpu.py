@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable, Mapping
 from contextlib import nullcontext
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import psutil
 import torch
@@ -11,6 +11,10 @@ import torch
 from vllm_ascend_sfa.device.base import Device
 from vllm_ascend_sfa.device.cpu_graph import BufferPool, CpuGraph
 from vllm_ascend_sfa.device.cpu_memory import PeakMemory, shared_budget, tensor_bytes
+
+if TYPE_CHECKING:
+    from vllm.config import ProfilerConfig
+    from vllm.profiler.wrapper import WorkerProfiler
 
 
 def _do_nothing(*args: Any, **kwargs: Any) -> None:
@@ -86,6 +90,13 @@ class CpuDevice(Device):
     def new_graph(self) -> CpuGraph:
         return CpuGraph(self._graph_pool)
 
+    def new_profiler(self, config: "ProfilerConfig", index: int) -> "WorkerProfiler":
+        from vllm.profiler.wrapper import create_worker_profiler, validate_worker_profiler_config
+
+        validate_worker_profiler_config(config)
+        # The worker names each session when it starts one.
+        return create_worker_profiler(config, worker_name="", local_rank=index)
+
     def torch_replacements(self) -> Mapping[str, Any]:
         return {
             "torch.Event": _Event,
@@ -95,7 +106,8 @@ class CpuDevice(Device):
             "torch.cuda.stream": nullcontext,
             "torch.Tensor.record_stream": _do_nothing,
             "torch.accelerator.set_stream": _do_nothing,
-            # Dynamo keys a handler on this object, so it must not be shared with another name.
+            # Dynamo keys handlers on these two objects, so no other name may share them.
+            "torch.accelerator.current_stream": lambda device=None: _Stream(),
             "torch.accelerator.synchronize": lambda device=None: None,
             "torch.accelerator.empty_cache": _do_nothing,
             "torch.accelerator.get_memory_info": _memory_info,

@@ -14,7 +14,8 @@ from vllm_ascend_sfa.device.npu_graph import GraphResources, NpuGraph
 from vllm_ascend_sfa.errors import ConfigurationError
 
 if TYPE_CHECKING:
-    from vllm.config import ParallelConfig
+    from vllm.config import ParallelConfig, ProfilerConfig
+    from vllm.profiler.wrapper import WorkerProfiler
 
 # "Ascend910B" with no digit after it is a first-generation 910, not an A2.
 _CHIP_BY_SOC = {r"Ascend910B\d": "A2", r"Ascend910_93": "A3", r"Ascend950": "950"}
@@ -126,6 +127,11 @@ class NpuDevice(Device):
 
     def new_graph(self) -> NpuGraph:
         return NpuGraph(self._graph_resources)
+
+    def new_profiler(self, config: "ProfilerConfig", index: int) -> "WorkerProfiler":
+        from vllm_ascend_sfa.device.npu_profiler import NpuProfiler
+
+        return NpuProfiler(config)
 
     def torch_replacements(self) -> Mapping[str, Any]:
         # torch.Stream, torch.Event and torch.accelerator reach the NPU as they are. They must stay:

@@ -4,6 +4,7 @@ import sys
 import time
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from functools import cache
 from pkgutil import resolve_name
 from typing import Any
 
@@ -14,6 +15,7 @@ from vllm_ascend_sfa.ops.matmul import linear
 from vllm_ascend_sfa.options.declared_cache import settle_cache_dtype
 from vllm_ascend_sfa.options.json_files import read_object
 from vllm_ascend_sfa.options.model import read_model_config
+from vllm_ascend_sfa.worker.refused_calls import GUARDS, guarded
 
 # Made where flags are parsed. The others are made only in workers.
 OPTION_REPLACEMENTS = {
@@ -104,6 +106,15 @@ def install_option_shims() -> None:
     _assign(OPTION_REPLACEMENTS)
     if "vllm.entrypoints.launchers.launcher" in sys.modules:
         _assign(SERVER_REPLACEMENTS)
+    for module in GUARDS.keys() & sys.modules.keys():
+        _guard_engine(module)
+
+
+@cache
+def _guard_engine(module: str) -> None:
+    # vLLM offers these calls whatever the platform, and has no hook before they take effect.
+    paths = {f"{module}.{name}": guard for name, guard in GUARDS[module].items()}
+    _assign({path: guarded(resolve_name(path), guard) for path, guard in paths.items()})
 
 
 def install_shared_core_shims() -> None:

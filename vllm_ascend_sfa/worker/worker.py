@@ -1,10 +1,14 @@
 """One rank: vLLM's GPU worker with its CUDA-only steps replaced."""
 
 from contextlib import AbstractContextManager, nullcontext
+from itertools import chain
 from typing import Any
 
 import torch
+from vllm.config import set_current_vllm_config
 from vllm.distributed.parallel_state import get_pp_group
+from vllm.tracing import instrument
+from vllm.utils.gc_utils import freeze_gc_heap
 from vllm.utils.torch_utils import set_random_seed
 from vllm.v1.core.kv_cache_utils import get_kv_cache_capacity
 from vllm.v1.worker.gpu_worker import Worker, init_worker_distributed_environment
@@ -42,12 +46,16 @@ class AscendSFAWorker(Worker):
     def _validate_triton(self) -> None:
         """Torch code replaces every Triton kernel on the path."""
 
+    def _validate_profiler_config(self) -> None:
+        """The device does, in `init_device`."""
+
     def _maybe_get_memory_pool_context(self, tag: str) -> AbstractContextManager[None]:
         return nullcontext()
 
     def _make_model_runner(self) -> AscendSFAModelRunner:
         return AscendSFAModelRunner(self.vllm_config, self.device)
 
+    @instrument(span_name="Init device")
     def init_device(self) -> None:
         device = current_device()
         install_shims(device)
@@ -57,6 +65,8 @@ class AscendSFAWorker(Worker):
         # vLLM's process groups take the local rank for the index of a plugin's device.
         self.local_rank: int = device.index_of_rank(self.parallel_config, self.local_rank)
         self.device = device.activate(self.local_rank)
+        if self.profiler_config.profiler is not None:
+            self.profiler = device.new_profiler(self.profiler_config, self.local_rank)
         init_worker_distributed_environment(
             self.vllm_config,
             self.rank,
@@ -65,6 +75,8 @@ class AscendSFAWorker(Worker):
             device.dist_backend,
         )
         set_random_seed(self.model_config.seed)
+        # The collections during loading and profiling then skip everything that was imported.
+        freeze_gc_heap()
         self._init_workspace_and_model_runner()
         pipeline = self.model_runner.pp_handler
         connect_groups(self.device, pipeline.broadcast_group if pipeline else None)
@@ -76,16 +88,20 @@ class AscendSFAWorker(Worker):
     @torch.inference_mode()
     def determine_available_memory(self) -> int:
         if self.cache_config.kv_cache_memory_bytes:
+            # A batch that cannot run should stop the start, and not the first long request.
+            with set_current_vllm_config(self.vllm_config):
+                self.model_runner.profile_run(randomize_inputs=self.randomize_dummy_inputs)
             return self.cache_config.kv_cache_memory_bytes
         self.profiled_memory = profile_memory(self.model_runner, current_device())
         return cache_memory(self.vllm_config, self.profiled_memory)
 
     def compile_or_warm_up_model(self) -> CompilationTimes:
-        if self.model_runner.needs_cudagraph_capture():
-            self.model_runner.capture_model()
-        set_random_seed(self.model_config.seed)
+        times = super().compile_or_warm_up_model()
+        # The counts are there to show what served requests, and the warm-up has replayed too.
+        for graph in chain(*self.model_runner.graphs().values()):
+            graph.replays = 0
         self._log_table()
-        return CompilationTimes(language_model=0.0, encoder=0.0)
+        return times
 
     def _log_table(self) -> None:
         """Every rank calls this, and the first of the whole deployment logs."""

@@ -27,6 +27,7 @@ SHIMS = {
     "torch.cuda.current_stream",
     "torch.cuda.stream",
     "torch.Tensor.record_stream",
+    "torch.accelerator.current_stream",
     "torch.accelerator.set_stream",
     "torch.accelerator.synchronize",
     "torch.accelerator.empty_cache",
