@@ -82,17 +82,22 @@ class Server:
         """The reply, with `count` greedy tokens."""
         return self.post("/v1/completions", greedy(prompt, count, **options))
 
-    def stream(self, prompt, count, **options):
-        """The same tokens as they come. Closing the generator drops the connection."""
-        body = greedy(prompt, count, stream=True, **options)
-        with self._response("/v1/completions", body) as response:
+    def events(self, path, body):
+        """A streamed reply's events as they come. Closing the generator drops the connection."""
+        with self._response(path, body | {"stream": True}) as response:
             assert response.status == 200, response.read()
             for line in response:
                 if line.startswith(b"data: {"):
                     event = json.loads(line.removeprefix(b"data: "))
                     if "error" in event:
                         raise ConnectionError(event["error"])
-                    yield from event["choices"][0]["token_ids"]
+                    yield event
+
+    def stream(self, prompt, count, **options):
+        """The tokens of `complete` as they come."""
+        with closing(self.events("/v1/completions", greedy(prompt, count, **options))) as events:
+            for event in events:
+                yield from event["choices"][0]["token_ids"]
 
     def on_ranks(self, method):
         """Each rank's result. vLLM turns all but lists and dicts into strings."""
@@ -142,9 +147,9 @@ def quick_start():
     return forking if why_no_npu() else {}
 
 
-def serve(model, log, engine_args, quick=True):
+def serve(model, log, engine_args, quick=True, environment=()):
     """A server from this environment, which can import the tests' probes and be asked for them."""
-    environment = {"PYTHONPATH": str(ROOT), "VLLM_SERVER_DEV_MODE": "1"}
+    environment = {"PYTHONPATH": str(ROOT), "VLLM_SERVER_DEV_MODE": "1", **dict(environment)}
     environment |= quick_start() if quick else {}
     command = [Path(sys.executable).with_name("vllm"), "serve", model, *as_flags(engine_args)]
     return launch(command, log, environment)

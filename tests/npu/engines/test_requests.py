@@ -1,0 +1,34 @@
+"""Every kind of request and route, and the profiler, on an NPU server with MTP, DCP and graphs."""
+
+import json
+
+import pytest
+
+from tests.e2e.request_suite import RequestSuite, profile, request_server
+
+
+@pytest.fixture(scope="module")
+def server(checkpoint, tmp_path_factory):
+    with request_server(checkpoint, tmp_path_factory.mktemp("server")) as running:
+        running.on_ranks("watch_launches")
+        yield running
+
+
+class TestRequests(RequestSuite):
+    def test_no_step_has_left_the_ai_core(self, server, outcomes):
+        assert all("SparseFlashAttention" in rank for rank in server.on_ranks("launched_kernels"))
+        faults = {line for rank in server.on_ranks("launch_faults") for line in rank}
+        assert not faults, "\n".join(sorted(faults))
+
+
+@pytest.mark.parametrize("steps", [1, 2])
+def test_each_rank_profiles_the_steps_that_were_asked_for(server, steps):
+    profile(server, f"steps{steps}", 12, delay_iterations=2, max_iterations=steps)
+    traces = list(server.traces.glob(f"steps{steps}_*_ascend_pt"))
+    assert len(traces) == 2
+    for trace in traces:
+        assert (trace / "FRAMEWORK/torch.op_range").read_bytes().count(b"execute_context") == steps
+        (summary,) = trace.glob("profiler_info*.json")
+        asked = json.loads(summary.read_text())["config"]["common_config"]
+        assert (asked["record_shapes"], asked["with_stack"]) == (True, False)
+    assert "torch_npu.profiler.profiler.analyse" in server.log
