@@ -12,6 +12,7 @@ from pathlib import Path
 
 import psutil
 
+from tests import dry_npu
 from vllm_ascend_sfa.accuracy.processes import process_group
 
 ROOT = Path(__file__).parents[1]
@@ -140,16 +141,17 @@ def launch(command, log, environment=None):
 
 
 def quick_start():
-    """Variables that have CPU ranks forked. They then need not import vLLM, most of a start."""
+    """Variables that have ranks without a card forked. They then need not import vLLM."""
     from vllm_ascend_sfa.discovery import why_no_npu
 
     forking = {"VLLM_WORKER_MULTIPROC_METHOD": "fork", "CUDA_VISIBLE_DEVICES": "-1"}
-    return forking if why_no_npu() else {}
+    return forking if dry_npu.is_active() or why_no_npu() else {}
 
 
 def serve(model, log, engine_args, quick=True, environment=()):
     """A server from this environment, which can import the tests' probes and be asked for them."""
-    environment = {"PYTHONPATH": str(ROOT), "VLLM_SERVER_DEV_MODE": "1", **dict(environment)}
+    path = os.pathsep.join(filter(None, [str(ROOT), os.getenv("PYTHONPATH")]))
+    environment = {"PYTHONPATH": path, "VLLM_SERVER_DEV_MODE": "1", **dict(environment)}
     environment |= quick_start() if quick else {}
     command = [Path(sys.executable).with_name("vllm"), "serve", model, *as_flags(engine_args)]
     return launch(command, log, environment)

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 import pytest
 
-from tests.e2e.engines import engine_args, layout, mtp
+from tests.e2e.engines import ON_CPU, engine_args, layout, mtp
 from tests.e2e.request_kinds import KINDS, PROMPT
 from tests.servers import serve, tokens_of
 from vllm_ascend_sfa.accuracy.compare import compare
@@ -43,14 +43,14 @@ REFUSED_ROUTES = [
 
 
 @contextmanager
-def request_server(checkpoint, folder, environment=(), **overrides):
+def request_server(checkpoint, folder):
     """It has `model`, its `dtype`, and the directory of its profiler's `traces`."""
     # DeepSeek's instructions for calling tools would take a thousand of the tiny model's tokens.
     model, traces = checkpoint("glm_moe_dsa", mtp=True), folder / "traces"
     profiler = {"profiler": "torch", "torch_profiler_dir": str(traces), "ignore_frontend": True}
     profiler |= {"torch_profiler_with_stack": False, "torch_profiler_record_shapes": True}
-    arguments = engine_args(**ENGINE_ARGS | overrides, profiler_config=profiler)
-    environment = {"VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1", **dict(environment)}
+    arguments = engine_args(**ENGINE_ARGS, profiler_config=profiler)
+    environment = {"VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1"}
     with serve(model, folder / "server.log", arguments, environment=environment) as server:
         server.wait_until_ready()
         server.model, server.dtype, server.traces = model, arguments["dtype"], traces
@@ -87,6 +87,7 @@ class RequestSuite:
         assert server.request("/health")[0] == 200, server.log[-5000:]
         assert server.metric("spec_decode_num_accepted_tokens_total") > 0
         for rank in server.on_ranks("sfa_report"):
+            assert (rank["device"] == "CPU") == ON_CPU
             assert min(rank["graph_replays"], *rank["draft_graph_replays"].values()) > 0
 
     def test_routes_of_refused_features_say_so_and_change_nothing(self, server):

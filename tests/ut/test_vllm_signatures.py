@@ -51,7 +51,8 @@ def overridden():
 
 
 def replaced():
-    yield from (f"{kernels.RUNNER_PACKAGE}.{name}" for name in kernels.FUNCTIONS | kernels.METHODS)
+    for name in kernels.FUNCTIONS | kernels.METHODS | kernels.EXTENSIONS:
+        yield f"{kernels.RUNNER_PACKAGE}.{name}"
     for name in (name for name in vars(shims) if name.endswith("_REPLACEMENTS")):
         yield from getattr(shims, name)
     yield from (*shims.replacements(CpuDevice()), *shims.planning_replacements({}))
