@@ -11,11 +11,14 @@ from vllm.distributed import parallel_state
 from vllm.forward_context import set_forward_context
 from vllm.model_executor.model_loader import get_model
 from vllm.v1.attention.backend import CommonAttentionMetadata
+from vllm.v1.core.kv_cache_utils import KVCacheBlockCopy
+from vllm.v1.worker.utils import copy_kv_cache_blocks_inplace
 
 from tests.checkpoints import write_checkpoint
 from tests.dry_npu import card
 from tests.dry_npu.calls import CHIPS
 from tests.ut import formulas
+from tests.ut.ranks import cache_layers
 from tests.ut.steps import Step, int32, randn
 from vllm_ascend_sfa.cache.batch import request_of_tokens
 from vllm_ascend_sfa.cache.formats import FP8, indexer_format
@@ -178,6 +181,22 @@ def test_the_indexers_table_and_slots(make_config, requests, padding, dcp_size):
     assert built.slots.tolist() == expected + [-1] * padding and max(expected) > 2**24
     blocks = formulas.replicated_table(step.table[0], dcp_size)
     assert built.batch.block_table[0, :2].tolist() == blocks[:2]
+
+
+@pytest.mark.parametrize("cache", ["auto", "int8"])
+def test_vllms_block_copies(make_config, cache):
+    indexer = {"indexer_kv_dtype": "int8"} if cache == "int8" else {}
+    config = make_config(dtype="bfloat16", kv_cache_dtype=cache, attention_config=indexer)
+    layers = cache_layers(config)
+    sizes = [3 * layer.spec.page_size_bytes for layer in layers]
+    memory = (torch.arange(sum(sizes)) % 61).to(torch.uint8).to(NPU)
+    for layer, part in zip(layers, memory.split(sizes), strict=True):
+        layer.bind_kv_cache(part)
+    pages = [each for layer in layers for each in layer.pages()]
+    expected = [each.cpu()[[0, 2, 2]] for each in pages]
+    with only_on_the_ai_core():
+        copy_kv_cache_blocks_inplace(pages, 3, [KVCacheBlockCopy(2, 1)])
+    assert all(map(torch.equal, (each.cpu() for each in pages), expected))
 
 
 @pytest.mark.parametrize("load", ["float", "quantised", "dummy", "draft"])
