@@ -26,6 +26,7 @@ from vllm_ascend_sfa.accuracy.compare import FP32_TOLERANCE, compare
 from vllm_ascend_sfa.accuracy.recording import run_engine
 
 FP32_ONLY = pytest.mark.skipif(not ON_CPU, reason="exact only in fp32, which needs the CPU")
+ROUND_ROBIN = {"expert_placement_strategy": "round_robin", "enable_ep_weight_filter": True}
 QUANTISED_OPERATORS = {"linear_w8a8", "linear_w8a8_static", "run_experts_w8a8", "run_experts_w4a8"}
 
 
@@ -57,14 +58,14 @@ def test_every_scheme_on_ascend_operators_with_declared_indexer_c8(checkpoint, t
 
 def test_w4a8_in_fp16_under_pcp_and_ep(checkpoint, tmp_path):
     written = write_checkpoint(checkpoint(), tmp_path, "v32-w4a8")
-    with engine(written.directory, dtype="float16", **layout(pcp=2, ep=True)) as llm:
+    with engine(written.directory, dtype="float16", **layout(pcp=2, ep=True), **ROUND_ROBIN) as llm:
         assert_matches_dequantised(llm, written)
 
 
 def test_fp8_blocks_under_tp_and_ep_reading_only_local_experts(checkpoint, tmp_path):
-    written = write_checkpoint(checkpoint(), tmp_path, "fp8")
-    options = {"enable_ep_weight_filter": True, **layout(tp=2, ep=True)}
-    with engine(written.directory, **options) as llm:
+    """With GLM's one group of experts, vLLM's layers drop the placement that was asked for."""
+    written = write_checkpoint(checkpoint("glm_moe_dsa"), tmp_path, "fp8")
+    with engine(written.directory, **layout(tp=2, ep=True), **ROUND_ROBIN) as llm:
         assert_matches_dequantised(llm, written)
 
 

@@ -1,14 +1,15 @@
 """Which models the plugin serves."""
 
-from collections.abc import Mapping
 from os import PathLike
+from pathlib import Path
 from typing import Any
 
 from vllm.config import ModelConfig
 
 from vllm_ascend_sfa.cache.formats import INDEXER_WIDTH, LATENT_WIDTH, ROPE_WIDTH
 from vllm_ascend_sfa.errors import ConfigurationError
-from vllm_ascend_sfa.options.json_files import read_object
+from vllm_ascend_sfa.options.json_files import is_present, read_object
+from vllm_ascend_sfa.options.model_values import bad_value, check_values, rope_positions
 
 ARCHITECTURES = ("DeepseekV32ForCausalLM", "GlmMoeDsaForCausalLM")
 
@@ -22,27 +23,6 @@ _REQUIRED_VALUES = {
     "llama_4_scaling": None,
 }
 
-_WIDEST = 2**20
-# The least and the most. The upper ends are far past the published models. They keep a slip of the
-# keyboard from becoming a start that runs for hours or out of memory.
-_SIZES = {
-    "num_hidden_layers": (1, 512),
-    "n_routed_experts": (1, 2048),
-    "first_k_dense_replace": (0, 512),
-    "index_topk": (1, 2**16),
-    "vocab_size": (1, 2**24),
-    **dict.fromkeys(("n_group", "topk_group", "num_experts_per_tok"), (1, 2048)),
-    **dict.fromkeys(("num_attention_heads", "index_n_heads"), (1, 1024)),
-    **dict.fromkeys(("hidden_size", "intermediate_size", "moe_intermediate_size"), (1, _WIDEST)),
-    **dict.fromkeys(("q_lora_rank", "qk_nope_head_dim", "v_head_dim"), (1, _WIDEST)),
-    "moe_layer_freq": (1, 512),
-}
-_SIZES_OR_NULL = {
-    "n_shared_experts": (0, 2048),
-    "num_nextn_predict_layers": (0, 512),
-    "index_topk_freq": (1, 512),
-    "index_skip_topk_offset": (0, 512),
-}
 _SHARING_DEFAULTS = {"index_topk_freq": 1, "index_skip_topk_offset": 2}
 
 
@@ -50,7 +30,7 @@ def read_model_config(path: str | PathLike[str]) -> dict[str, Any]:
     """config.json. transformers computes with its sizes before `check_model` can see them."""
     settings = read_object(path)
     if settings.get("architectures") in [[name] for name in ARCHITECTURES]:
-        _check_values(settings)
+        check_values(settings, str(path))
         # transformers and the draft's model class take an absent key, but fail on a null.
         for key in _SHARING_DEFAULTS:
             if key in settings and settings[key] is None:
@@ -73,54 +53,36 @@ def check_model(model: ModelConfig) -> None:
                 f"it is {value!r}, and the operators are built for {required!r}",
                 "Use a checkpoint with the published value, or supply it through --hf-overrides",
             )
-    _check_values(vars(config))  # again, now with --hf-overrides
-    _check_routing(config)
+    file = "config.json or --hf-overrides" if model.hf_overrides else "config.json"
+    check_values(vars(config), file)
+    _check_routing(config, file)
     _settle_topk_sharing(config)
+    check_length(model.max_model_len, rope_positions(config, file), "the model's")
+    if model.generation_config == "auto":  # vLLM would drop the model's sampling defaults
+        is_present(Path(model.model, "generation_config.json"))
 
 
-def _check_values(settings: Mapping[str, Any]) -> None:
-    given = {key: value for key, value in settings.items() if value is not None or key in _SIZES}
-    for key, (least, most) in (_SIZES | _SIZES_OR_NULL).items():
-        if key in given and not (type(given[key]) is int and least <= given[key] <= most):
-            raise _bad_value(key, given[key], f"a whole number from {least} to {most}")
-    for key, kinds, marks in (
-        ("index_topk_pattern", str | list, ("F", "S")),
-        ("indexer_types", list, ("full", "shared")),
-    ):
-        value = given.get(key, [])
-        if not isinstance(value, kinds) or not all(mark in marks for mark in value):
-            raise _bad_value(key, value, f"{marks[0]!r} or {marks[1]!r} for each layer")
-    if not isinstance(quantization := given.get("quantization_config", {}), dict):
-        raise _bad_value("quantization_config", quantization, "an object")
-    for key, kind, name in (
-        ("quant_method", str, "a name"),
-        ("quantization", dict, "an object"),
-        ("weight_block_size", list | None, "a list"),
-    ):
-        if key in quantization and not isinstance(quantization[key], kind):
-            raise _bad_value(f"quantization_config.{key}", quantization[key], name)
-    for key in ("modules_to_not_convert", "ignored_layers"):
-        names = quantization.get(key) or []
-        if not isinstance(names, list) or not all(isinstance(name, str) for name in names):
-            raise _bad_value(f"quantization_config.{key}", names, "a list of names")
+def check_length(length: int, positions: int, whose: str) -> None:
+    """vLLM goes by max_position_embeddings, on which YaRN's tables do not depend."""
+    if length > positions:
+        raise ConfigurationError(
+            f"--max-model-len {length}",
+            f"{whose} rope tables end at {positions} positions",
+            f"Use at most {positions}",
+        )
 
 
-def _check_routing(config: Any) -> None:
+def _check_routing(config: Any, file: str) -> None:
     experts, groups = config.n_routed_experts, config.n_group
     # A group is ranked by its two best experts.
     if experts % groups or (groups > 1 and experts < 2 * groups):
-        raise _bad_value("n_group", groups, f"a count of equal groups of the {experts} experts")
+        wanted = f"a count of equal groups of the {experts} experts"
+        raise bad_value("n_group", groups, wanted, file)
     if config.topk_group > groups:
-        raise _bad_value("topk_group", config.topk_group, f"at most n_group, {groups}")
+        raise bad_value("topk_group", config.topk_group, f"at most n_group, {groups}", file)
     if config.num_experts_per_tok > (eligible := experts // groups * config.topk_group):
         wanted = f"at most the {eligible} experts of the chosen groups"
-        raise _bad_value("num_experts_per_tok", config.num_experts_per_tok, wanted)
-
-
-def _bad_value(key: str, value: Any, wanted: str) -> ConfigurationError:
-    return ConfigurationError(
-        f"{key} in config.json", f"it is {value!r}, not {wanted}", "Use the published value"
-    )
+        raise bad_value("num_experts_per_tok", config.num_experts_per_tok, wanted, file)
 
 
 def reusing_layers(config: Any) -> set[int]:

@@ -14,6 +14,7 @@ from vllm_ascend_sfa.device import current_device, npu_environment
 from vllm_ascend_sfa.errors import ConfigurationError
 from vllm_ascend_sfa.layers.operators import operator_shapes
 from vllm_ascend_sfa.ops.ascend.limits import unsupported
+from vllm_ascend_sfa.options.model_values import rope_positions
 from vllm_ascend_sfa.options.record import option_record
 from vllm_ascend_sfa.plan.card import Card
 from vllm_ascend_sfa.plan.command import engine_config
@@ -153,6 +154,8 @@ def _longest_context(config: VllmConfig, card: Card | None, stages: list[Stage])
         return False
 
     limit = max(model.get_and_verify_max_len(None), model.max_model_len)
+    models = [model] + [each.draft_model_config for each in [config.speculative_config] if each]
+    limit = min(limit, *(rope_positions(each.hf_text_config) for each in models))
     try:
         return bisect_left(range(1, limit + 1), True, key=is_too_long)
     finally:

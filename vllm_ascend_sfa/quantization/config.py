@@ -14,7 +14,7 @@ from vllm.model_executor.layers.quantization import (
 from vllm.transformers_utils.repo_utils import get_hf_file_bytes, try_get_local_file
 
 from vllm_ascend_sfa.errors import ConfigurationError
-from vllm_ascend_sfa.options.json_files import read_object
+from vllm_ascend_sfa.options.json_files import is_present, read_listing
 from vllm_ascend_sfa.quantization.checkpoint import (
     DESCRIPTION_FILE,
     Checkpoint,
@@ -89,7 +89,7 @@ def find_checkpoint(config: "VllmConfig") -> None:
         return
     if (path := _description(model.model, model.revision)) is not None:
         model.quantization = METHOD
-        config.quant_config = AscendQuantConfig(ModelSlim.from_description(read_object(path)))
+        config.quant_config = AscendQuantConfig(ModelSlim.from_description(read_listing(path)))
     elif model.quantization and not isinstance(config.quant_config.checkpoint, Fp8Blocks):
         raise ConfigurationError(
             f"--quantization {METHOD}",
@@ -128,7 +128,8 @@ def _description(model: str, revision: str | None) -> Path | None:
         from vllm.model_executor.model_loader.weight_utils import maybe_download_from_modelscope
 
         model = maybe_download_from_modelscope(model, revision, allow_patterns=["*.json"]) or model
-    if not Path(model).is_dir():
-        get_hf_file_bytes(DESCRIPTION_FILE, model, revision)  # brings it into the hub's cache
-    path = try_get_local_file(model, DESCRIPTION_FILE, revision)
-    return path if isinstance(path, Path) else None
+    if Path(model).is_dir():
+        return path if is_present(path := Path(model, DESCRIPTION_FILE)) else None
+    get_hf_file_bytes(DESCRIPTION_FILE, model, revision)  # brings it into the hub's cache
+    cached = try_get_local_file(model, DESCRIPTION_FILE, revision)
+    return cached if isinstance(cached, Path) else None

@@ -6,17 +6,20 @@ import torch
 from safetensors import SafetensorError, safe_open
 
 from vllm_ascend_sfa.errors import ConfigurationError
-from vllm_ascend_sfa.options.json_files import bad_file, read_object
+from vllm_ascend_sfa.options.json_files import bad_file, is_present, read_listing
 
 INDEX = "model.safetensors.index.json"
+_MODELSLIM_INDEXES = "quant_model_weight*.index.json"
 
 
 def weight_files(folder: Path) -> list[Path]:
     """Those that the index lists, or all without one. Each is whole, and no two disagree."""
-    if (folder / INDEX).is_file():
-        files = [folder / name for name in _listed_names(folder / INDEX)]
+    if is_present(folder / INDEX):
+        files = _listed_files(folder / INDEX)
     else:
-        files = sorted(folder.glob("[!.]*.safetensors"))  # like vLLM, pass over macOS's "._" files
+        # ModelSlim's own index need not list the rotation or the draft, which it adds later.
+        found = set(folder.glob("[!.]*.safetensors"))  # like vLLM, pass over macOS's "._" files
+        files = sorted(found.union(*map(_listed_files, folder.glob(_MODELSLIM_INDEXES))))
     if not files and (pickles := sorted([*folder.glob("*.bin"), *folder.glob("*.pt")])):
         raise ConfigurationError(
             str(pickles[0]),
@@ -39,15 +42,19 @@ def weight_files(folder: Path) -> list[Path]:
     return files
 
 
-def _listed_names(index: Path) -> list[str]:
-    listing = read_object(index).get("weight_map")
+def _listed_files(index: Path) -> list[Path]:
+    listing = read_listing(index).get("weight_map")
     if not isinstance(listing, dict) or not all(isinstance(each, str) for each in listing.values()):
         raise bad_file(str(index), "its weight_map does not name a file for each tensor")
     names = sorted(set(listing.values()))
     for name in names:
         if Path(name).is_absolute() or ".." in Path(name).parts:
             raise bad_file(str(index), f"it lists {name!r}, which is outside its folder")
-    return names
+        if not is_present(index.parent / name):
+            raise ConfigurationError(
+                str(index.parent / name), f"it is missing, and {index.name} lists it", "Download it"
+            )
+    return [index.parent / name for name in names]
 
 
 def _tensor_names(path: Path) -> list[str]:

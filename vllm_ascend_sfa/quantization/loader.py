@@ -8,6 +8,7 @@ from typing import Any
 
 from torch import Tensor, nn
 from vllm.config import LoadConfig, ModelConfig
+from vllm.model_executor.layers.fused_moe import RoutedExperts
 from vllm.model_executor.model_loader import DefaultModelLoader, register_model_loader
 from vllm.model_executor.model_loader.ep_weight_filter import should_skip_weight
 
@@ -19,6 +20,7 @@ from vllm_ascend_sfa.quantization.files import INDEX, weight_files
 from vllm_ascend_sfa.quantization.manifest import ROTATION, Manifest
 from vllm_ascend_sfa.quantization.reading import Stream, checked, place_quantised
 from vllm_ascend_sfa.quantization.weights import Placement
+from vllm_ascend_sfa.quantization.written import all_written
 
 
 class CheckedLoader(DefaultModelLoader):
@@ -36,6 +38,19 @@ class CheckedLoader(DefaultModelLoader):
             folder = Path(fetched)
         return str(folder), [str(path) for path in weight_files(folder)], True, INDEX
 
+    def _init_ep_weight_filter(self, model: nn.Module, model_config: ModelConfig) -> None:
+        """vLLM's filter follows the placement that was asked for, which the layers may not."""
+        super()._init_ep_weight_filter(model, model_config)
+        if self.local_expert_ids is not None:  # type: ignore[has-type]
+            maps = (each.expert_map for each in model.modules() if isinstance(each, RoutedExperts))
+            self.local_expert_ids = {
+                expert for each in maps for expert, local in enumerate(each.tolist()) if local >= 0
+            }
+
+    def load_weights(self, model: nn.Module, model_config: ModelConfig) -> None:
+        with all_written(_served_parameters(model)):
+            super().load_weights(model, model_config)
+
     def get_all_weights(self, model_config: ModelConfig, model: nn.Module) -> Stream:
         is_unread = partial(should_skip_weight, local_expert_ids=self.local_expert_ids)
         return float_weights(model, super().get_all_weights(model_config, model), is_unread)
@@ -50,7 +65,7 @@ def float_weights(
     model: Any, stream: Stream, is_unread: Callable[[str], bool] = lambda name: False
 ) -> Iterator[tuple[str, Tensor]]:
     """Check a checkpoint's tensors and store the quantised ones. The rest are vLLM's to load."""
-    checkpoint = model.quant_config.checkpoint if model.quant_config else Checkpoint()
+    checkpoint = _checkpoint_of(model)
     is_draft = hasattr(model.model, "mtp_start_layer_idx")
     manifest = Manifest(model.config, checkpoint, is_draft)
     if isinstance(checkpoint, Fp8Blocks) and not is_draft:
@@ -82,6 +97,17 @@ def keeps_draft_head(checkpoint: Checkpoint, config: Any) -> bool:
     """QuaRot folds the draft's final norm into its head, which then is not the target's."""
     head = f"model.layers.{config.num_hidden_layers}.shared_head.head"
     return checkpoint.declared(head) is not None
+
+
+def _checkpoint_of(model: Any) -> Checkpoint:
+    return model.quant_config.checkpoint if model.quant_config else Checkpoint()
+
+
+def _served_parameters(model: Any) -> dict[str, Tensor]:
+    """All but the head of a draft that is about to take the target's."""
+    keeps_head = keeps_draft_head(_checkpoint_of(model), model.config)
+    named = model.named_parameters()
+    return {name: each for name, each in named if keeps_head or ".shared_head.head." not in name}
 
 
 def _rotate_draft_input(model: Any, rotation: Tensor) -> None:

@@ -6,6 +6,7 @@ import logging
 import sys
 from contextlib import contextmanager
 from copy import copy
+from itertools import product
 
 import pytest
 import torch
@@ -14,6 +15,7 @@ from hypothesis import strategies as st
 from safetensors.torch import save_file
 
 from tests.checkpoints import DESCRIPTION, FP8_CONFIG
+from tests.launch import CONFIGS
 from tests.ut.options.refusal import refused
 from vllm_ascend_sfa.accuracy.tiny_model import TinyModel
 from vllm_ascend_sfa.errors import ConfigurationError, omit_tracebacks_of_refusals
@@ -21,7 +23,7 @@ from vllm_ascend_sfa.log import logger
 from vllm_ascend_sfa.options import additional, configure
 from vllm_ascend_sfa.options.declared_cache import settle_cache_dtype
 from vllm_ascend_sfa.options.json_files import read_object
-from vllm_ascend_sfa.options.model import check_model
+from vllm_ascend_sfa.options.model import check_model, read_model_config
 from vllm_ascend_sfa.options.record import option_record
 from vllm_ascend_sfa.plan.card import Card
 from vllm_ascend_sfa.quantization.checkpoint import Checkpoint, Fp8Blocks, ModelSlim
@@ -169,13 +171,30 @@ def test_a_damaged_config_json_is_named(from_file, content, cause):
         from_file(content.encode())
 
 
-@pytest.mark.parametrize("name", ["config.json", DESCRIPTION])
-def test_a_file_past_the_size_limit_is_not_read(make_config, tmp_path, name):
+@pytest.mark.parametrize(("name", "mib"), [("config.json", 1), (DESCRIPTION, 128)])
+def test_a_file_past_the_size_limit_is_not_read(make_config, tmp_path, name, mib):
     (tmp_path / "config.json").write_text(TEXT)
     with (tmp_path / name).open("ab") as file:
-        file.truncate(128 * 2**20 + 1)
-    with refused(name, "larger than 128 MiB", "Use the file"):
+        file.truncate(mib * 2**20 + 1)
+    with refused(name, f"larger than {mib} MiB", "Use the file"):
         make_config(tmp_path)
+
+
+def test_config_json_may_list_many_modules_but_not_hold_values_without_end(from_file):
+    names = [f"model.layers.{n // 768}.mlp.experts.{n % 768}.down_proj" for n in range(10_000)]
+    saved = CONFIG | {"quantization_config": FP8_CONFIG | {"modules_to_not_convert": names}}
+    saved["n_routed_experts"] = 768
+    config = from_file(json.dumps(saved | {"num_hidden_layers": 1}, indent=4).encode())
+    assert config.quant_config.checkpoint.unconverted == set(names)
+    with refused("config.json", "more than 20,000 values", "Use the file"):
+        from_file(json.dumps(CONFIG | {"padding": [[]] * 10_000}).encode())
+
+
+@pytest.mark.parametrize("name", [DESCRIPTION, "generation_config.json"])
+def test_a_link_to_nothing_is_not_taken_for_an_absent_file(from_file, tmp_path, name):
+    (tmp_path / name).symlink_to("../blobs/lost")
+    with refused(name, "link to ../blobs/lost", "download"):
+        from_file(TEXT.encode())
 
 
 @pytest.mark.parametrize(
@@ -188,15 +207,62 @@ def test_a_file_past_the_size_limit_is_not_read(make_config, tmp_path, name):
         ("n_group", 3, "equal groups"),
         ("topk_group", 2, "at most n_group"),
         ("num_experts_per_tok", 17, "16 experts"),
+        ("rms_norm_eps", -1e-6, "from 1e-20 to 0.1"),
+        ("indexer_rope_interleave", "false", "true or false"),
+        ("is_causal", False, "not true"),
+        ("eos_token_id", [1, -1], "a list of them"),
+        ("rope_parameters", 10_000, "an object"),
     ],
 )
-def test_impossible_sizes_in_config_json_are_named(from_file, key, value, cause):
-    with refused(key, cause, "published"):
+def test_impossible_values_in_config_json_are_named(from_file, key, value, cause):
+    with refused(f"{key} in", cause, "published") as error:
         from_file(json.dumps(CONFIG | {key: value}).encode())
+    assert "config.json: " in str(error.value)
+
+
+def numbers_in(settings, path=()):
+    for key, value in settings.items():
+        if isinstance(value, dict):
+            yield from numbers_in(value, (*path, key))
+        elif type(value) in (int, float):
+            yield (*path, key)
+
+
+@pytest.mark.parametrize("model", ["deepseek-v3.2", "glm-5", "glm-5.2"])
+def test_every_number_of_the_real_configs_has_a_range(tmp_path, model):
+    text, path = (CONFIGS / model / "config.json").read_text(), tmp_path / "config.json"
+    keys = list(numbers_in(json.loads(text)))
+    assert len(keys) > 20
+    for (*outer, key), value in product(keys, (-1, 1e30, float("nan"), "1", True)):
+        saved = json.loads(text)
+        (saved[outer[0]] if outer else saved)[key] = value
+        path.write_text(json.dumps(saved))
+        with refused(f"{'.'.join((*outer, key))} in {path}", f"it is {value!r}", "published"):
+            read_model_config(path)
+
+
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 4096}
+
+
+@pytest.mark.parametrize(
+    ("key", "value", "cause"),
+    [
+        ("rope_type", "linear", "'default' or 'yarn'"),
+        ("factor", None, "from 1 to"),
+        ("factor", 5000.0, "at most 4096"),
+        ("beta_slow", 33.0, "at most beta_fast"),
+        ("partial_rotary_factor", 0.5, "not 1"),
+        ("attention_factor", 1.0, "not None"),
+        ("truncate", False, "not True"),
+    ],
+)
+def test_rope_that_vllm_would_not_follow_is_refused(from_file, key, value, cause):
+    with refused(f"rope_parameters.{key}", cause, "published"):
+        from_file(json.dumps(CONFIG | {"rope_parameters": YARN | {key: value}}).encode())
 
 
 def test_overrides_are_checked_too(make_config):
-    with refused("index_topk", "it is 0", "published"):
+    with refused("index_topk in config.json or --hf-overrides", "it is 0", "published"):
         make_config(hf_overrides={"index_topk": 0})
 
 
@@ -243,11 +309,27 @@ def test_the_index_of_the_weights_as_people_save_it(tmp_path):
         (text[:-3], INDEX, "not JSON"),
         ("{}", INDEX, "weight_map"),
         (text.replace("new", "../new"), INDEX, "outside"),
-        (text.replace("new", "lost"), "lost.safetensors", "not a whole"),
+        (text.replace("new", "lost"), "lost.safetensors", "is missing"),
     ):
         (tmp_path / INDEX).write_text(damaged)
         with refused(named, cause, ""):
             weight_files(tmp_path)
+
+
+def test_modelslims_index_demands_its_shards_and_hides_no_other_file(tmp_path):
+    files = [tmp_path / f"{name}.safetensors" for name in ("one", "rot", "two")]
+    for path in files:
+        save_file({path.stem: torch.ones(1)}, path)
+    listing = {"weight_map": {name: f"{name}.safetensors" for name in ("one", "two")}}
+    index = tmp_path / "quant_model_weights.safetensors.index.json"
+    index.write_text(json.dumps(listing))
+    assert weight_files(tmp_path) == files
+    files[2].unlink()
+    with refused("two.safetensors", f"missing, and {index.name} lists it", "Download"):
+        weight_files(tmp_path)
+    (tmp_path / INDEX).symlink_to("lost")
+    with refused(INDEX, "link to lost", "download"):
+        weight_files(tmp_path)
 
 
 def test_generation_config_json_as_people_save_it(from_file, tmp_path):

@@ -10,6 +10,7 @@ from tests.ut.options.refusal import refused
 from vllm_ascend_sfa.accuracy.tiny_model import TinyModel
 from vllm_ascend_sfa.layers import register_layers
 
+GLM = "glm_moe_dsa"
 SCHEDULE_KEYS = ("index_topk_freq", "index_skip_topk_offset", "indexer_types")
 
 
@@ -52,6 +53,32 @@ def test_another_architecture_is_refused_by_name(config_with, monkeypatch):
 def test_sizes_and_routing_that_the_operators_lack_are_refused(config_with, key, value):
     with refused(key, f"it is {value!r}", "--hf-overrides"):
         config_with(**{key: value})
+
+
+@pytest.mark.parametrize(("architecture", "positions"), [("deepseek_v32", 163_840), (GLM, 202_752)])
+@pytest.mark.usefixtures("one_rank")
+def test_the_longest_context_is_the_length_of_vllms_rope_tables(
+    make_config, checkpoint, monkeypatch, architecture, positions
+):
+    config = make_config(checkpoint(architecture), max_model_len=positions)
+    register_layers()
+    with set_current_vllm_config(config):
+        assert (
+            len(initialize_model(config).model.layers[0].self_attn.rotary_emb.cos_sin_cache)
+            == positions
+        )
+    monkeypatch.setenv("VLLM_ALLOW_LONG_MAX_MODEL_LEN", "1")
+    with refused(f"--max-model-len {positions + 1}", "rope tables", f"at most {positions}"):
+        make_config(checkpoint(architecture), max_model_len=positions + 1)
+
+
+def test_more_positions_do_not_lengthen_yarns_tables_but_a_larger_factor_does(make_config):
+    overrides = {"max_position_embeddings": 200_000}
+    with refused("--max-model-len 200000", "end at 163840", "at most 163840"):
+        make_config(max_model_len=200_000, hf_overrides=overrides)
+    rope = make_config().model_config.hf_config.rope_parameters | {"factor": 50.0}
+    config = make_config(max_model_len=200_000, hf_overrides=overrides | {"rope_parameters": rope})
+    assert config.model_config.max_model_len == 200_000
 
 
 @pytest.mark.parametrize(
