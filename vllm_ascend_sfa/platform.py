@@ -55,8 +55,9 @@ class AscendSFAPlatform(Platform):
 
     @classmethod
     def validate_environ(cls, hard_fail: bool) -> None:
-        from vllm_ascend_sfa.options.tuning import vllm_ascend_variables
+        from vllm_ascend_sfa.options.variables import refuse_the_old_runner, vllm_ascend_variables
 
+        refuse_the_old_runner()
         # vLLM takes every VLLM_* variable that it does not know for a typing error.
         names = (DEVICE_VARIABLE, *vllm_ascend_variables())
         known = {name: os.environ.pop(name) for name in names if name in os.environ}

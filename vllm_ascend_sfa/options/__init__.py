@@ -3,19 +3,21 @@
 from vllm.config import CompilationMode, CUDAGraphMode, VllmConfig
 
 from vllm_ascend_sfa.options.additional import (
+    asks_for_dsa_cp,
     attention_window,
     frees_past_blocks,
-    refuse_unknown_keys,
     splits_selection,
 )
+from vllm_ascend_sfa.options.fields import ignore_fields, refuse_fields
 from vllm_ascend_sfa.options.formats import indexer_cache_format, main_cache_format
+from vllm_ascend_sfa.options.layout import check_paging, check_stages
 from vllm_ascend_sfa.options.model import check_model
 from vllm_ascend_sfa.options.operators import forced_portable
 from vllm_ascend_sfa.options.record import OptionRecord, option_record
-from vllm_ascend_sfa.options.refusals import check_paging, refuse_unsupported
 from vllm_ascend_sfa.options.speculation import check_speculation
 from vllm_ascend_sfa.options.spellings import translate_spellings
-from vllm_ascend_sfa.options.tuning import ignore_tuning
+from vllm_ascend_sfa.options.upstream import ignore_keys, refuse_keys
+from vllm_ascend_sfa.options.variables import ignored_variables, refuse_variables
 
 DEFAULT_BLOCK_SIZE = 128
 _WORKER = "vllm_ascend_sfa.worker.worker.AscendSFAWorker"
@@ -29,13 +31,16 @@ def configure(config: VllmConfig) -> None:
     if config.model_config is not None:
         record = option_record(config.model_config)
         check_model(config.model_config)
-        refuse_unsupported(config)
-        refuse_unknown_keys(config)
+        refuse_fields(config)
+        refuse_variables(config)
+        refuse_keys(config)
         if not record.settled:
             translate_spellings(config)
-            ignore_tuning(config)
+            ignore_keys(config)
+            record.ignored += [*ignored_variables(), *ignore_fields(config)]
             record.settled = True
         check_paging(config)
+        check_stages(config)
         check_speculation(config)
         _check_layer_settings(config, record)
     _choose_graph_mode(config, record)
@@ -52,7 +57,7 @@ def _check_layer_settings(config: VllmConfig, record: OptionRecord) -> None:
     main_cache_format(config)
     indexer_cache_format(config)
     forced_portable(config)
-    if not splits_selection(config) and config.additional_config.get("enable_dsa_cp"):
+    if asks_for_dsa_cp(config) and not splits_selection(config):
         record.notice("enable_dsa_cp changes nothing: it divides work between TP ranks.")
     layers = range(config.model_config.hf_text_config.num_hidden_layers + 1)
     if any(attention_window(config, layer) for layer in layers) and not frees_past_blocks(config):
@@ -64,8 +69,6 @@ def _check_layer_settings(config: VllmConfig, record: OptionRecord) -> None:
 
 def _choose_graph_mode(config: VllmConfig, record: OptionRecord) -> None:
     compilation = config.compilation_config
-    if compilation.mode not in (None, CompilationMode.NONE):
-        record.ignored.append("compilation_config.mode")
     compilation.mode = CompilationMode.NONE
 
     asked = compilation.cudagraph_mode

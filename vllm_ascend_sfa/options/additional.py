@@ -1,44 +1,16 @@
 """The plugin's keys in `--additional-config`."""
 
-from difflib import get_close_matches
 from typing import Any
 
+from pydantic import TypeAdapter, ValidationError
 from vllm.config import VllmConfig
 
 from vllm_ascend_sfa.errors import ConfigurationError
+from vllm_ascend_sfa.options.upstream_keys import OLD_DSA_CP, SECTIONS
 
 PORTABLE_OPERATORS_KEY = "portable_operators"
 KEYS = ("enable_dsa_cp", "indexer_kv_dtype_layers", "max_attention_window", PORTABLE_OPERATORS_KEY)
-
-# vllm-ascend's switches for the 8-bit caches.
-BOTH_C8, MAIN_C8, INDEXER_C8 = "enable_sparse_c8", "enable_sparse_sfa_c8", "enable_sparse_li_c8"
-
-# vllm-ascend has had these both at the top level and in a section.
-_SECTIONS = {
-    "ascend_compilation_config": ("enable_npugraph_ex", "enable_static_kernel", "fuse_muls_add"),
-    "scheduler_config": ("enable_balance_scheduling", "recompute_scheduler_enable"),
-}
-TUNING_KEYS = (
-    "c8_enable_reshape_optim",
-    "c8_reshape_optim_enabled",
-    "enable_cpu_binding",
-    "enable_flashcomm1",
-    "enable_fused_mc2",
-    "enable_mc2_hierarchy_comm",
-    "enable_mlapo",
-    "enable_pcp_embedding_lmhead_weight_sharding",
-    "enable_pcp_o_proj_weight_sharding",
-    "enable_prefill_mc2",
-    "enable_shared_expert_dp",
-    "layer_sharding",
-    "mc2_comm_alg",
-    "multistream_overlap_shared_expert",
-    "rot_path",
-    "sfa_dcp_force_tmajor_restore",
-    "weight_nz_mode",
-    *(key for keys in _SECTIONS.values() for key in keys),
-    *(f"{section}.{key}" for section, keys in _SECTIONS.items() for key in keys),
-)
+_BOOLEAN = TypeAdapter(bool)
 
 
 def given_keys(config: VllmConfig) -> dict[str, Any]:
@@ -47,38 +19,42 @@ def given_keys(config: VllmConfig) -> dict[str, Any]:
         raise ConfigurationError("--additional-config", "it is not an object", "Write it as {...}")
     given = {}
     for key, value in config.additional_config.items():
-        if key not in _SECTIONS:
+        if key not in SECTIONS:
             given[str(key)] = value
         elif isinstance(value, dict):
             given |= {f"{key}.{inner}": each for inner, each in value.items()}
-        else:
+        elif value is not None:
             raise refusal(key, f"{value!r} is not an object", "Write it as {...}")
     return given
 
 
-def refuse_unknown_keys(config: VllmConfig) -> None:
-    known = (*KEYS, BOTH_C8, MAIN_C8, INDEXER_C8, *TUNING_KEYS)
-    for key in given_keys(config):
-        if key not in known:
-            nearest = get_close_matches(key, (*known, *_SECTIONS), n=1) or KEYS
-            raise refusal(
-                repr(key),
-                "vllm-ascend-sfa has no such key",
-                f"Use {' or '.join(nearest)}, or leave it out",
-            )
+def as_boolean(value: Any) -> bool | None:
+    """Read as vllm-ascend reads it, whose own scripts also write "True". None if it is neither."""
+    try:
+        return _BOOLEAN.validate_python(value)
+    except ValidationError:
+        return None
 
 
 def switch(config: VllmConfig, key: str) -> bool | None:
     """A key that is true or false. None where it is not given."""
-    value = config.additional_config.get(key)
-    if not isinstance(value, bool | None):
+    if (value := config.additional_config.get(key)) is None:
+        return None
+    if (is_on := as_boolean(value)) is None:
         raise refusal(key, f"{value!r} is not a boolean", "Use true or false")
-    return value
+    return is_on
+
+
+def asks_for_dsa_cp(config: VllmConfig) -> bool:
+    new, old = switch(config, "enable_dsa_cp"), switch(config, OLD_DSA_CP)
+    if {new, old} == {True, False}:
+        raise refusal(OLD_DSA_CP, "it disagrees with enable_dsa_cp", "Keep only one")
+    return bool(new or old)
 
 
 def splits_selection(config: VllmConfig) -> bool:
     """Whether the ranks of a TP group share out the indexer's queries."""
-    return bool(switch(config, "enable_dsa_cp")) and config.parallel_config.tensor_parallel_size > 1
+    return asks_for_dsa_cp(config) and config.parallel_config.tensor_parallel_size > 1
 
 
 def attention_window(config: VllmConfig, layer: int) -> int | None:

@@ -1,12 +1,11 @@
 """The option that keeps named operators on their portable implementation."""
 
-from difflib import get_close_matches
-
 from vllm.config import VllmConfig
 
 from vllm_ascend_sfa.ops.portable import PORTABLE
 from vllm_ascend_sfa.options.additional import PORTABLE_OPERATORS_KEY as _KEY
 from vllm_ascend_sfa.options.additional import given_keys, refusal
+from vllm_ascend_sfa.options.typos import meant_by
 
 
 def forced_portable(config: VllmConfig) -> frozenset[str]:
@@ -17,8 +16,8 @@ def forced_portable(config: VllmConfig) -> frozenset[str]:
         )
     for name in names:
         if name not in PORTABLE:
-            nearest = get_close_matches(name, PORTABLE, n=1)
-            remedy = f"Use {nearest[0]!r}, or another" if nearest else "Use any"
+            meant = meant_by(name, PORTABLE)
+            remedy = f"Use {meant!r}, or another" if meant else "Use any"
             raise refusal(
                 _KEY, f"there is no operator {name!r}", f"{remedy} of {', '.join(PORTABLE)}"
             )

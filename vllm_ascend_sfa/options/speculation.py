@@ -14,19 +14,6 @@ def check_speculation(config: VllmConfig) -> None:
     draft, parallel = config.speculative_config, config.parallel_config
     if draft is None:
         return
-    only_value = {
-        "method": "mtp",
-        "rejection_sample_method": "standard",
-        "enable_adaptive_verification": False,
-        "attention_backend": None,
-        "draft_lm_head_quantization": None,
-        "draft_tensor_parallel_size": parallel.tensor_parallel_size,
-        "draft_decode_context_parallel_size": parallel.decode_context_parallel_size,
-    }
-    for key, supported in only_value.items():
-        if (value := getattr(draft, key)) not in (None, supported):
-            remedy = "Leave it out" if supported is None else f"Use {supported!r}"
-            raise _refusal(key, f"vllm-ascend-sfa does not support {value!r}", remedy)
     layers = getattr(draft.draft_model_config.hf_config, "num_nextn_predict_layers", 0)
     if layers != 1:
         raise _refusal(

@@ -3,20 +3,38 @@
 from vllm.config import VllmConfig
 
 from vllm_ascend_sfa.errors import ConfigurationError
-from vllm_ascend_sfa.options.additional import BOTH_C8, INDEXER_C8, MAIN_C8, refusal, switch
+from vllm_ascend_sfa.options.additional import refusal, switch
 from vllm_ascend_sfa.options.formats import resolve_dtype
 from vllm_ascend_sfa.options.record import option_record
+from vllm_ascend_sfa.options.upstream_keys import (
+    BOTH_C8,
+    CACHE_DTYPE,
+    INDEXER_C8,
+    MAIN_C8,
+    OLD_DSA_CP,
+)
 
 
 def translate_spellings(config: VllmConfig) -> None:
     cache, attention = config.cache_config, config.attention_config
-    given = option_record(config.model_config).cache_dtype_flag or cache.cache_dtype
+    record = option_record(config.model_config)
+    given = record.cache_dtype_flag or cache.cache_dtype
+    if (old := config.additional_config.get(CACHE_DTYPE)) not in (None, "auto"):
+        resolve_dtype(f"{CACHE_DTYPE} in --additional-config", str(old), config.model_config.dtype)
+        if given not in ("auto", old):
+            raise refusal(
+                CACHE_DTYPE, f"it disagrees with --kv-cache-dtype {given}", "Keep only one"
+            )
+        given = cache.cache_dtype = old
+        record.translated.append(f"{CACHE_DTYPE}={old} to --kv-cache-dtype {old}")
     cache.cache_dtype = _cache_dtype(config, MAIN_C8, "--kv-cache-dtype", given, cache.cache_dtype)
     given = attention.indexer_kv_dtype
     attention.indexer_kv_dtype = _cache_dtype(
         config, INDEXER_C8, "--attention-config.indexer_kv_dtype", given, given
     )
     _translate_interleave(config)
+    if switch(config, OLD_DSA_CP) is not None:
+        record.translated.append(f"{OLD_DSA_CP} to enable_dsa_cp")
 
 
 def _cache_dtype(config: VllmConfig, key: str, flag: str, given: str, present: str) -> str:

@@ -9,11 +9,11 @@ from typing import NoReturn
 from vllm import AsyncEngineArgs
 from vllm.config import VllmConfig
 from vllm.entrypoints.common import cli_args
-from vllm.reasoning import ReasoningParserManager
 from vllm.usage.usage_lib import UsageContext
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 
 from vllm_ascend_sfa.errors import ConfigurationError
+from vllm_ascend_sfa.plan.late_checks import check_front_end, check_launch
 
 
 class _ServeParser(FlexibleArgumentParser):
@@ -39,14 +39,19 @@ def engine_config(arguments: Sequence[str]) -> VllmConfig:
         raise ConfigurationError("MODEL", "it is missing", "Name a folder with config.json")
     parsed.model = parsed.model_tag or parsed.model
     _check_folder(Path(parsed.model))
-    _check_front_end(parsed)
+    check_front_end(parsed)
     # A reasoning parser looks up its markers in the tokenizer, which a plan does without.
     parsed.skip_tokenizer_init, parsed.tokenizer = True, None
     parsed.reasoning_parser, parsed.reasoning_config = "", None
     # Both architectures are built in, so a folder's own code need not be there, and is not run.
     parsed.trust_remote_code = False
     engine_args = AsyncEngineArgs.from_cli_args(parsed)
-    return engine_args.create_engine_config(UsageContext.OPENAI_API_SERVER, parsed.headless)
+    is_headless = parsed.headless or (
+        parsed.api_server_count is not None and parsed.api_server_count < 1
+    )
+    config = engine_args.create_engine_config(UsageContext.OPENAI_API_SERVER, is_headless)
+    check_launch(parsed, config, is_headless)
+    return config
 
 
 def _check_folder(folder: Path) -> None:
@@ -57,15 +62,3 @@ def _check_folder(folder: Path) -> None:
             "it is not a folder with a config.json",
             "Copy config.json into one, with quant_model_description.json if the model has it",
         )
-
-
-def _check_front_end(parsed: argparse.Namespace) -> None:
-    """A parser that comes from a plugin file is not checked, since that would run the file."""
-    try:
-        cli_args.validate_parsed_serve_args(parsed)
-        if not parsed.tool_parser_plugin and not parsed.reasoning_parser_plugin:
-            cli_args.validate_api_server_args(parsed)
-            if parsed.reasoning_parser:
-                ReasoningParserManager.get_reasoning_parser(parsed.reasoning_parser)
-    except (KeyError, TypeError) as error:
-        raise ValueError(error.args[0]) from None

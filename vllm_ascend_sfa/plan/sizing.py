@@ -19,6 +19,7 @@ from vllm_ascend_sfa.options.record import option_record
 from vllm_ascend_sfa.plan.card import Card
 from vllm_ascend_sfa.plan.command import engine_config
 from vllm_ascend_sfa.plan.estimates import activation_bytes, buffer_bytes, sampling_bytes
+from vllm_ascend_sfa.plan.late_checks import check_scheduler, check_workers
 from vllm_ascend_sfa.plan.stages import Stage, build_stages
 from vllm_ascend_sfa.worker.memory import MemoryProfile, cache_memory, complete_profile
 from vllm_ascend_sfa.worker.report import cache_bytes_per_token, summarise_caches
@@ -35,7 +36,10 @@ def make_plan(arguments: Sequence[str], card: Card | None) -> "Plan":
             _check_for_card(config, card)
     # With a chip, layers would probe the vendor's operators. No size depends on those.
     with _as_chip(None):
-        return Plan(arguments, config, card, build_stages(config))
+        stages = build_stages(config)
+        check_workers(config)
+        check_scheduler(config, [stage.cache_configs for stage in stages])
+        return Plan(arguments, config, card, stages)
 
 
 class Plan:
@@ -91,7 +95,6 @@ def _as_chip(chip: str | None) -> Iterator[None]:
 
 
 def _check_for_card(config: VllmConfig, card: Card) -> None:
-    npu_environment.refuse_split_groups()
     if config.compilation_config.cudagraph_mode.has_full_cudagraphs():
         npu_environment.refuse_settings_that_break_graphs()
     if card.chip is None:

@@ -15,6 +15,7 @@ from vllm.transformers_utils.repo_utils import get_hf_file_bytes, try_get_local_
 
 from vllm_ascend_sfa.errors import ConfigurationError
 from vllm_ascend_sfa.options.json_files import is_present, read_listing
+from vllm_ascend_sfa.options.record import option_record
 from vllm_ascend_sfa.quantization.checkpoint import (
     DESCRIPTION_FILE,
     Checkpoint,
@@ -104,6 +105,10 @@ def settle_checkpoint(config: "VllmConfig") -> None:
     is_quantised = isinstance(quant, AscendQuantConfig)
     for loading in filter(None, (config.load_config, draft and draft.draft_load_config)):
         _choose_loader(loading, is_quantised)
+        if loading.load_format not in (LOAD_FORMAT, "dummy"):
+            option_record(config.model_config).notice(
+                f"Under --load-format {loading.load_format}, missing weights may go unnoticed."
+            )
     if is_quantised and not quant.schemes:
         model = config.model_config.hf_text_config
         for is_draft in (False, True) if draft else (False,):

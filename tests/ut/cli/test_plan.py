@@ -8,11 +8,13 @@ from unittest.mock import patch
 
 import pytest
 from vllm.distributed import parallel_state
+from vllm.entrypoints.cli.serve import ServeSubcommand
 from vllm.platforms import current_platform
 
 from vllm_ascend_sfa.accuracy.tiny_model import TinyModel
 from vllm_ascend_sfa.cli import main
 from vllm_ascend_sfa.device import current_device
+from vllm_ascend_sfa.plan.command import _parser
 
 SMALL = ("--max-model-len", 1024, "--max-num-seqs", 4, "--max-num-batched-tokens", 256)
 TINY_BYTES_PER_TOKEN = 3 * (1152 + 256)
@@ -148,6 +150,60 @@ def test_a_refusal_is_the_engines_own_message(plan, make_config, tiny):
 def test_a_refusal_is_one_json_object(figures, tiny, flags, message):
     result = figures(tiny, *flags.split(), status=2)
     assert list(result) == ["error"] and message in result["error"]
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--prefix-match-unit 16", "prefix_match_unit=16"),
+        ("--prefix-cache-retention-interval 128", "prefix_cache_retention_interval"),
+        ("--spec-method mtp --spec-tokens 1 -sc.use_local_argmax_reduction true", "local_argmax"),
+        ("--load-format tape", "tape"),
+        ("--model-loader-extra-config.threads 2", "threads"),
+        ("--tokenizer-mode deepseek_v23", "--tokenizer-mode"),
+        ("--structured-outputs-config.reasoning_parser nobody", "nobody"),
+        ("-tp 2 --device-ids 0", "--device-ids"),
+        ("-tp 2 --numa-bind --numa-bind-nodes 0", "--numa-bind-nodes"),
+        ("-tp 2 --nnodes 2 --node-rank 1", "--headless"),
+    ],
+)
+def test_what_vllm_refuses_only_once_it_runs_is_refused(figures, tiny, flags, message):
+    (tiny / "config.json").write_text(json.dumps(TinyModel(mtp=True).config))
+    assert message in figures(tiny, *flags.split(), status=2)["error"]
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "--prefix-match-unit 256 -tp 2 -dcp 2",
+        "--prefix-cache-retention-interval 128 --additional-config.max_attention_window 256",
+        "-tp 2 --nnodes 2 --node-rank 1 --headless --api-server-count 0",
+        "-dp 2 --data-parallel-rank 1 --device-ids 3",
+    ],
+)
+def test_the_same_options_pass_where_vllm_takes_them(figures, tiny, flags):
+    assert figures(tiny, *flags.split())["error"] is None
+
+
+@pytest.mark.parametrize(
+    ("flags", "ours", "vllms"),
+    [
+        ("--headless --api-server-count 2", "--api-server-count 2", "with --headless"),
+        ("-dp 2 --data-parallel-rank 0 --data-parallel-start-rank 0", *["more than one"] * 2),
+        ("-dp 4 -dpl 2 --data-parallel-hybrid-lb --api-server-count 0", "hybrid", "hybrid"),
+        ("-dp 2 -dpl 0 --headless", "size-local 0", "size_local must be > 0"),
+    ],
+)
+def test_what_vllms_launcher_refuses_is_refused(figures, tiny, flags, ours, vllms):
+    assert ours in figures(tiny, *flags.split(), status=2)["error"]
+    parsed = _parser().parse_args([str(tiny), "--skip-tokenizer-init", *flags.split()])
+    with pytest.raises((ValueError, AssertionError), match=vllms):
+        ServeSubcommand.cmd(parsed)
+
+
+def test_the_longest_context_stops_at_the_rope_tables(figures, tiny):
+    flags = (*SMALL, "--card", "A3", "--hf-overrides.max_position_embeddings", 200_000)
+    assert figures(tiny, *flags)["longest_context"] == 40 * 4096
 
 
 def test_the_card_decides_on_fp8_dtype_and_variables(figures, tiny, monkeypatch):

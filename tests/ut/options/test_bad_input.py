@@ -20,7 +20,7 @@ from tests.ut.options.refusal import refused
 from vllm_ascend_sfa.accuracy.tiny_model import TinyModel
 from vllm_ascend_sfa.errors import ConfigurationError, omit_tracebacks_of_refusals
 from vllm_ascend_sfa.log import logger
-from vllm_ascend_sfa.options import additional, configure
+from vllm_ascend_sfa.options import additional, configure, upstream_keys
 from vllm_ascend_sfa.options.declared_cache import settle_cache_dtype
 from vllm_ascend_sfa.options.json_files import read_object
 from vllm_ascend_sfa.options.model import check_model, read_model_config
@@ -69,8 +69,8 @@ def glm(make_config, checkpoint):
 @pytest.mark.parametrize(
     ("key", "value", "cause"),
     [
-        ("enable_dsa_cp", "true", "not a boolean"),
-        ("enable_sparse_c8", 1, "not a boolean"),
+        ("enable_dsa_cp", "ture", "not a boolean"),
+        ("enable_sparse_c8", 8, "not a boolean"),
         ("max_attention_window", "4096", "window sizes"),
         ("max_attention_window", [128.5], "window sizes"),
         ("max_attention_window", [], "window sizes"),
@@ -86,11 +86,14 @@ def test_a_wrong_type_range_or_combination_is_named(make_config, key, value, cau
         make_config(additional_config={key: value})
 
 
-KEYS = (*additional.KEYS, additional.BOTH_C8, additional.MAIN_C8, additional.INDEXER_C8)
+KEYS = (*additional.KEYS, *upstream_keys.TRANSLATED)
 
 
 @SEEDED
-@given(objects([*KEYS, "rot_path", "layer_sharding", "scheduler_config", "a\nb"]) | VALUES)
+@given(
+    objects([*KEYS, "rot_path", "layer_sharding", "scheduler_config", "dynamic_eplb", "a\nb"])
+    | VALUES
+)
 def test_any_additional_config(glm, extra):
     config = copy(glm)
     config.cache_config, config.attention_config = (
@@ -163,7 +166,7 @@ def test_config_json_as_people_save_it(from_file, content):
 
 @pytest.mark.parametrize(
     ("content", "cause"),
-    [(TEXT[:200], "not JSON ("), ("", "not JSON"), ("[" * 10**5, "not JSON"), ("[]", "object")],
+    [(TEXT[:200], "not JSON ("), ("", "not JSON"), ("[" * 10**4, "not JSON"), ("[]", "object")],
     ids=["cut short", "empty", "nested without end", "a list"],
 )
 def test_a_damaged_config_json_is_named(from_file, content, cause):

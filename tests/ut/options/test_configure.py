@@ -49,6 +49,19 @@ def test_graph_mode(make_config, flags, mode):
     assert (compilation.cudagraph_mode.name, compilation.mode) == (mode, CompilationMode.NONE)
 
 
+@pytest.mark.parametrize(
+    "limit",
+    [
+        "max_cudagraph_capture_size",
+        "max_decode_cudagraph_capture_requests",
+        "max_decode_cudagraph_capture_tokens",
+    ],
+)
+def test_each_limit_on_graphs_bounds_the_captured_steps(make_config, limit):
+    compilation = make_config(compilation_config={limit: 4}).compilation_config
+    assert compilation.cudagraph_capture_sizes == [1, 2, 4]
+
+
 def test_glm_runs_dcp_as_deepseek_does(make_config, checkpoint):
     sizes = {"tensor_parallel_size": 2, "decode_context_parallel_size": 2}
     glm = make_config(checkpoint("glm_moe_dsa"), **sizes)
@@ -111,7 +124,7 @@ def test_scenario_23_other_block_sizes_are_refused_at_start_up(make_config, size
         ({"kv_cache_dtype": "int8_per_token_head"}, "--kv-cache-dtype", "has no", "int8"),
         ({"attention_config": {"indexer_kv_dtype": "bf16"}}, "indexer_kv_dtype", "bf16", "int8"),
         ({"cp_kv_cache_interleave_size": 48}, "--cp-kv-cache-interleave-size 48", "128", "divisor"),
-        ({"additional_config": {"enable_typo": 1}}, "'enable_typo'", "no such key", "Use"),
+        ({"additional_config": {"enable_typo": 1}}, "'enable_typo'", "such a key", "Leave"),
         ({"enable_lora": True}, "--enable-lora", "LoRA", "Leave it out"),
         ({"cpu_offload_gb": 1}, "--cpu-offload-gb", "offloading", "Leave it out"),
         ({"offload_group_size": 2}, "--offload-group-size", "offloading", "Leave it out"),
@@ -125,13 +138,6 @@ def test_scenario_23_other_block_sizes_are_refused_at_start_up(make_config, size
 def test_a_refusal_names_option_cause_and_remedy(make_config, flags, option, cause, remedy):
     with refused(option, cause, remedy):
         make_config(**flags)
-
-
-@pytest.mark.parametrize("name", ["VLLM_DCP_Q_REPLICATE", "VLLM_MLA_DISABLE"])
-def test_variables_that_would_change_the_model_are_refused(make_config, monkeypatch, name):
-    monkeypatch.setenv(name, "1")
-    with refused(name, "does not support", "Unset it"):
-        make_config()
 
 
 def test_a_cache_may_be_asked_for_by_the_models_own_dtype(make_config):

@@ -340,15 +340,11 @@ def test_rot_path_is_ignored_only_where_the_checkpoint_has_the_rotation(make_con
 @pytest.mark.parametrize(
     ("keys", "option", "cause", "remedy"),
     [
-        ({"enable_sparse_lic8": True}, "enable_sparse_lic8", "no such key", INDEXER_C8),
-        ({"enable_mlpao": True}, "enable_mlpao", "no such key", "enable_mlapo"),
-        ({"scheduler_config": {"enable_balance": 1}}, "enable_balance", "no such key", BALANCE),
         ({"scheduler_config": True}, "scheduler_config", "not an object", "{...}"),
-        ({MAIN_C8: "false"}, MAIN_C8, "not a boolean", "true or false"),
-        ({"enable_kv_nz": True}, "enable_kv_nz", "no such key", "leave it out"),
+        ({MAIN_C8: "int8"}, MAIN_C8, "not a boolean", "true or false"),
     ],
 )
-def test_a_mistaken_key_is_an_error_with_the_nearest(make_config, keys, option, cause, remedy):
+def test_a_value_of_the_wrong_type_is_an_error(make_config, keys, option, cause, remedy):
     with refused(option, cause, remedy):
         make_config(additional_config=keys)
 

@@ -18,6 +18,7 @@ LAYOUT = {
     "pipeline_parallel_size": 2,
     "enable_expert_parallel": True,
     "enable_ep_weight_filter": True,
+    "model_loader_extra_config": {"enable_weights_track": False},  # vLLM's own sees some of these
     "speculative_config": {"method": "mtp", "num_speculative_tokens": 1},
 }
 GROUPS = {name: GroupShape(2, 1) for name in ("TP", "EP", "PP")}

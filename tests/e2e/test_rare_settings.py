@@ -1,0 +1,62 @@
+"""Settings that change what a worker does and that no other engine of the tests is given."""
+
+import pytest
+import torch
+from vllm import SamplingParams
+
+from tests.e2e.engines import ON_CPU, assert_matches_transformers, engine, mtp
+from vllm_ascend_sfa.accuracy.recording import make_prompts
+from vllm_ascend_sfa.accuracy.reference import Reference
+
+VARIABLES = {
+    "VLLM_BATCH_INVARIANT": "1",
+    "VLLM_KV_CACHE_LAYOUT": "NHD",
+    "VLLM_COMPUTE_NANS_IN_LOGITS": "1",
+    "VLLM_RAISE_ON_LOGIT_NANS": "1",
+    "VLLM_CUSTOM_SCOPES_FOR_PROFILING": "1",
+    "VLLM_MOE_ROUTING_SIMULATION_STRATEGY": "uniform_random",
+    "VLLM_MOE_SKIP_PADDING": "0",
+}
+
+
+def test_rare_settings_leave_the_answers_as_they_are(checkpoint, monkeypatch):
+    for name, value in VARIABLES.items():
+        monkeypatch.setenv(name, value)
+    model = checkpoint(mtp=True)
+    draft_counts = [(1, 1, 3), (2, 2, 1), (3, 4, 0)]
+    options = {
+        **mtp(max_model_len=512, num_speculative_tokens_per_batch_size=draft_counts),
+        "seed": 1024,
+        "hf_overrides": {"use_index_cache": True},
+        "performance_mode": "interactivity",
+        "async_scheduling": True,
+        "async_scheduling_depth": 3,
+        "disable_hybrid_kv_cache_manager": True,
+        "model_loader_extra_config": {"enable_multithread_load": True},
+        "shuffle_safetensors_files": True,
+        "cudagraph_metrics": True,
+        "enable_mfu_metrics": True,
+    }
+    with engine(model, **options) as llm:
+        assert_matches_transformers(llm, make_prompts([7, 387, 122, 250, 1]))
+
+
+@pytest.mark.skipif(not ON_CPU, reason="exact only in fp32, which needs the CPU")
+def test_the_samplers_settings_shape_what_is_sampled(checkpoint):
+    (prompt,), kept = make_prompts([200]), 30
+    logits = Reference(checkpoint()).run(prompt).logprobs[-1]
+    best, *allowed = logits.topk(kept + 1).indices.tolist()
+    options = {
+        "masked_token_ids": [best],
+        "logprobs_mode": "processed_logprobs",
+        "max_logprobs": kept,
+        "return_sampling_mask": True,
+        "async_scheduling": False,
+        "enforce_eager": True,
+    }
+    params = SamplingParams(max_tokens=1, top_k=kept, logprobs=kept, seed=0)
+    with engine(checkpoint(), **options) as llm:
+        (answer,) = llm.generate({"prompt_token_ids": prompt}, params)[0].outputs
+    assert [set(each) for each in answer.sampling_mask.token_ids] == [set(allowed)]
+    actual = torch.tensor([answer.logprobs[0][token].logprob for token in allowed])
+    torch.testing.assert_close(actual, logits[allowed].log_softmax(0), atol=1e-3, rtol=0)

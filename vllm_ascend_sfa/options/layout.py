@@ -1,0 +1,35 @@
+"""The block sizes and pipeline depths that can be served."""
+
+from vllm.config import VllmConfig
+
+from vllm_ascend_sfa.errors import ConfigurationError
+
+# The vendor's paged operators take these block sizes.
+_BLOCK_MULTIPLE, _LARGEST_BLOCK = 16, 1024
+
+
+def check_stages(config: VllmConfig) -> None:
+    stages = config.parallel_config.pipeline_parallel_size
+    if stages > (layers := config.model_config.hf_text_config.num_hidden_layers):
+        raise ConfigurationError(
+            f"--pipeline-parallel-size {stages}",
+            f"the model has only {layers} layers",
+            "Use fewer stages",
+        )
+
+
+def check_paging(config: VllmConfig) -> None:
+    block_size = config.cache_config.block_size
+    if block_size % _BLOCK_MULTIPLE or block_size > _LARGEST_BLOCK:
+        raise ConfigurationError(
+            f"--block-size {block_size}",
+            f"Ascend's operators take multiples of {_BLOCK_MULTIPLE} up to {_LARGEST_BLOCK}",
+            "Leave it out, for 128",
+        )
+    interleave = config.parallel_config.cp_kv_cache_interleave_size
+    if interleave < 1 or block_size % interleave:
+        raise ConfigurationError(
+            f"--cp-kv-cache-interleave-size {interleave}",
+            f"it does not divide the block size, {block_size}",
+            "Use a divisor, such as 1",
+        )
