@@ -57,17 +57,17 @@ def check_model(model: ModelConfig) -> None:
     check_values(vars(config), file)
     _check_routing(config, file)
     _settle_topk_sharing(config)
-    check_length(model.max_model_len, rope_positions(config, file), "the model's")
+    _check_length(model.max_model_len, rope_positions(config, file))
     if model.generation_config == "auto":  # vLLM would drop the model's sampling defaults
         is_present(Path(model.model, "generation_config.json"))
 
 
-def check_length(length: int, positions: int, whose: str) -> None:
+def _check_length(length: int, positions: int) -> None:
     """vLLM goes by max_position_embeddings, on which YaRN's tables do not depend."""
     if length > positions:
         raise ConfigurationError(
             f"--max-model-len {length}",
-            f"{whose} rope tables end at {positions} positions",
+            f"the model's rope tables end at {positions} positions",
             f"Use at most {positions}",
         )
 

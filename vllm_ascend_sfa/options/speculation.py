@@ -5,8 +5,6 @@ from vllm.config import VllmConfig
 from vllm_ascend_sfa.errors import ConfigurationError
 from vllm_ascend_sfa.options.declared_cache import settle_cache_dtype
 from vllm_ascend_sfa.options.formats import resolve_dtype
-from vllm_ascend_sfa.options.model import check_length
-from vllm_ascend_sfa.options.model_values import rope_positions
 from vllm_ascend_sfa.options.record import option_record
 
 
@@ -21,8 +19,6 @@ def check_speculation(config: VllmConfig) -> None:
             f"it needs a checkpoint with one MTP layer, and num_nextn_predict_layers is {layers}",
             "Leave --speculative-config out",
         )
-    positions = rope_positions(draft.draft_model_config.hf_text_config)
-    check_length(config.model_config.max_model_len, positions, "the draft's")
 
     asked = draft.kv_cache_dtype
     if asked is not None:

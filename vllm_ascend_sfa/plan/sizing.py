@@ -157,8 +157,7 @@ def _longest_context(config: VllmConfig, card: Card | None, stages: list[Stage])
         return False
 
     limit = max(model.get_and_verify_max_len(None), model.max_model_len)
-    models = [model] + [each.draft_model_config for each in [config.speculative_config] if each]
-    limit = min(limit, *(rope_positions(each.hf_text_config) for each in models))
+    limit = min(limit, rope_positions(model.hf_text_config))
     try:
         return bisect_left(range(1, limit + 1), True, key=is_too_long)
     finally:

@@ -81,17 +81,13 @@ def test_more_positions_do_not_lengthen_yarns_tables_but_a_larger_factor_does(ma
     assert config.model_config.max_model_len == 200_000
 
 
-def test_the_drafts_rope_tables_bound_the_context_too(make_config, checkpoint):
-    """vLLM does not give the draft the target's overrides."""
-    model = checkpoint(GLM, mtp=True)
-    draft = {"method": "mtp", "num_speculative_tokens": 1}
-    with refused("--max-model-len 300000", "the draft's rope tables", "at most 202752"):
-        make_config(
-            model,
-            max_model_len=300_000,
-            hf_overrides={"max_position_embeddings": 300_000},
-            speculative_config=draft,
-        )
+def test_vllm_itself_stops_at_the_drafts_rope_tables(make_config, checkpoint, tmp_path):
+    saved = TinyModel(mtp=True).config
+    saved["rope_scaling"] = saved["rope_scaling"] | {"factor": 2}
+    (tmp_path / "config.json").write_text(json.dumps(saved))
+    draft = {"method": "mtp", "num_speculative_tokens": 1, "model": str(tmp_path)}
+    config = make_config(checkpoint(mtp=True), max_model_len=9000, speculative_config=draft)
+    assert config.model_config.max_model_len == 2 * 4096
 
 
 @pytest.mark.parametrize(
