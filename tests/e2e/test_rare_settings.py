@@ -2,11 +2,13 @@
 
 import pytest
 import torch
-from vllm import SamplingParams
+from vllm import SamplingParams, envs
 
 from tests.e2e.engines import ON_CPU, assert_matches_transformers, engine, mtp
 from vllm_ascend_sfa.accuracy.recording import make_prompts
 from vllm_ascend_sfa.accuracy.reference import Reference
+from vllm_ascend_sfa.options.classes import Ignored
+from vllm_ascend_sfa.options.variables import VARIABLE_CLASSES, variables_of
 
 VARIABLES = {
     "VLLM_BATCH_INVARIANT": "1",
@@ -14,13 +16,18 @@ VARIABLES = {
     "VLLM_COMPUTE_NANS_IN_LOGITS": "1",
     "VLLM_RAISE_ON_LOGIT_NANS": "1",
     "VLLM_CUSTOM_SCOPES_FOR_PROFILING": "1",
-    "VLLM_MOE_ROUTING_SIMULATION_STRATEGY": "uniform_random",
-    "VLLM_MOE_SKIP_PADDING": "0",
 }
 
 
+def ignored_switches_turned_over():
+    """vLLM still reads these variables, so only a run can show that they have no effect."""
+    kinds = [kind for kind in VARIABLE_CLASSES if isinstance(kind, Ignored)]
+    values = {name: getattr(envs, name) for kind in kinds for name in variables_of(kind)}
+    return {name: str(int(not on)) for name, on in values.items() if isinstance(on, bool)}
+
+
 def test_rare_settings_leave_the_answers_as_they_are(checkpoint, monkeypatch):
-    for name, value in VARIABLES.items():
+    for name, value in (VARIABLES | ignored_switches_turned_over()).items():
         monkeypatch.setenv(name, value)
     model = checkpoint(mtp=True)
     draft_counts = [(1, 1, 3), (2, 2, 1), (3, 4, 0)]

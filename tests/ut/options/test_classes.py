@@ -155,6 +155,7 @@ def test_hints_that_would_fail_in_a_worker_are_ignored(make_config, flags, liste
         ("VLLM_MLA_DISABLE", "1"),
         ("VLLM_DISTRIBUTED_USE_SPLIT_GROUP", "1"),
         ("VLLM_ELASTIC_EP_SCALE_UP_LAUNCH", "1"),
+        ("VLLM_MOE_ROUTING_SIMULATION_STRATEGY", "uniform_random"),
         ("VLLM_NIC_SELECTION_VARS", "NCCL_IB_HCA"),
         ("VLLM_KV_CACHE_LAYOUT", "HND"),
         ("VLLM_PP_TRANSPORT", "copy_engine"),
