@@ -481,7 +481,10 @@ FIELD_CLASSES: dict[str, list[SettingClass]] = {
         )
     ],
     "ReasoningConfig": [
-        Harmless("reasoning_parser reasoning_start_str reasoning_end_str", _FRONT_END),
+        Harmless(
+            "reasoning_parser reasoning_start_str reasoning_end_str",
+            "workers see only the token ids",
+        ),
         Harmless(
             """_reasoning_start_token_ids _reasoning_end_token_ids
             _natural_reasoning_end_token_ids _enabled""",

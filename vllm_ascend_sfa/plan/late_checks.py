@@ -7,7 +7,7 @@ from argparse import Namespace
 from typing import Any
 
 from vllm import envs
-from vllm.config import VllmConfig
+from vllm.config import ParallelConfig, VllmConfig
 from vllm.entrypoints.common import cli_args
 from vllm.model_executor.model_loader import get_model_loader
 from vllm.reasoning import ReasoningParserManager
@@ -75,17 +75,22 @@ def check_launch(parsed: Namespace, config: VllmConfig, is_headless: bool) -> No
             f"an engine's {parallel.world_size} ranks do not divide evenly among its nodes",
             "Change the parallel sizes",
         )
-    servers = parsed.api_server_count
-    if servers is None and not parallel.data_parallel_external_lb:
-        servers = parallel.local_engines_only and parallel.data_parallel_size_local
-        servers = servers or parallel.data_parallel_size
-    has_many = (
-        not (is_headless or parsed.data_parallel_multi_port_external_lb) and (servers or 1) > 1
-    )
-    if has_many and envs.VLLM_ALLOW_RUNTIME_LORA_UPDATING:
+    if (
+        envs.VLLM_ALLOW_RUNTIME_LORA_UPDATING
+        and not is_headless
+        and _api_servers(parsed, parallel) > 1
+    ):
         raise ConfigurationError(
             "VLLM_ALLOW_RUNTIME_LORA_UPDATING", "it needs a single API server", "Unset it"
         )
+
+
+def _api_servers(parsed: Namespace, parallel: ParallelConfig) -> int:
+    if parallel.data_parallel_external_lb or parsed.data_parallel_multi_port_external_lb:
+        return parsed.api_server_count or 1
+    is_hybrid = parallel.data_parallel_hybrid_lb
+    engines = parallel.data_parallel_size_local if is_hybrid else parallel.data_parallel_size
+    return parsed.api_server_count or engines
 
 
 def check_workers(config: VllmConfig) -> None:

@@ -201,6 +201,12 @@ def test_what_vllms_launcher_refuses_is_refused(figures, tiny, flags, ours, vllm
         ServeSubcommand.cmd(parsed)
 
 
+def test_runtime_lora_updates_need_one_api_server(figures, tiny, monkeypatch):
+    monkeypatch.setenv("VLLM_ALLOW_RUNTIME_LORA_UPDATING", "1")
+    assert "single API server" in figures(tiny, "-dp", 2, status=2)["error"]
+    assert figures(tiny, "-dp", 2, "--api-server-count", 1)["error"] is None
+
+
 def test_the_longest_context_stops_at_the_rope_tables(figures, tiny):
     flags = (*SMALL, "--card", "A3", "--hf-overrides.max_position_embeddings", 200_000)
     assert figures(tiny, *flags)["longest_context"] == 40 * 4096
