@@ -34,7 +34,9 @@ _INT8 = "tests/e2e/test_int8_caches.py::test_each_cache_works_alone"
 _QUANTISED = "tests/e2e/test_checkpoints.py::test_w4a8_in_fp16_under_pcp_and_ep"
 _RARE = "tests/e2e/test_rare_settings.py::test_rare_settings_leave_the_answers_as_they_are"
 _SAMPLER = "tests/e2e/test_rare_settings.py::test_the_samplers_settings_shape_what_is_sampled"
-_PROFILER = "tests/e2e/test_rare_settings.py::test_rare_settings_leave_the_answers_as_they_are"
+_PROFILER = (
+    "tests/npu/engines/test_requests.py::test_each_rank_profiles_the_steps_that_were_asked_for"
+)
 
 
 def _is_glms_dcp_exchange(value: Any, config: VllmConfig) -> bool:
