@@ -14,6 +14,7 @@ from torch.utils._pytree import tree_leaves
 from vllm_ascend_sfa.errors import ConfigurationError
 from vllm_ascend_sfa.ops.ascend import ascend_implementation
 from vllm_ascend_sfa.ops.ascend.limits import unsupported
+from vllm_ascend_sfa.ops.contract import Implementation
 from vllm_ascend_sfa.ops.portable import PORTABLE
 from vllm_ascend_sfa.ops.probe_cases import ProbeCase, probe_cases
 from vllm_ascend_sfa.ops.shapes import OperatorShapes
@@ -44,7 +45,6 @@ class ProbeResult:
         return self.detail.startswith(_PORTABLE_STAGE)
 
 
-@torch.inference_mode()
 def probe_operator(
     name: str,
     shapes: OperatorShapes,
@@ -58,20 +58,45 @@ def probe_operator(
     """
     if reason := unsupported(name, shapes, chip):
         return ProbeResult(False, f"not run: {reason}")
-    ascend_seconds = portable_seconds = problem = None
+    return _probe(
+        name, shapes, lambda: ascend_implementation(name, shapes), device, device, new_graph
+    )
+
+
+def probe_portable(
+    name: str, shapes: OperatorShapes, device: torch.device, new_graph: GraphFactory | None = None
+) -> ProbeResult:
+    """The same for the portable operator on `device`, against itself on the host."""
+    portable = Implementation("portable", PORTABLE[name])
+    result = _probe(name, shapes, lambda: portable, device, torch.device("cpu"), new_graph)
+    detail = "" if result.passed else _PORTABLE_STAGE + result.detail.removeprefix(_PORTABLE_STAGE)
+    return ProbeResult(result.passed, detail, portable_seconds=result.ascend_seconds)
+
+
+@torch.inference_mode()
+def _probe(
+    name: str,
+    shapes: OperatorShapes,
+    load: Callable[[], Implementation],
+    device: torch.device,
+    reference_device: torch.device,
+    new_graph: GraphFactory | None,
+) -> ProbeResult:
+    seconds = reference_seconds = problem = None
     stage = ""
     try:
-        ascend = ascend_implementation(name, shapes)
+        tested = load()
         # Some operators write into their arguments, so each implementation gets its own.
-        for case, twin in zip(*(probe_cases(name, shapes, device) for _ in range(2)), strict=True):
+        cases = (probe_cases(name, shapes, each) for each in (device, reference_device))
+        for case, twin in zip(*cases, strict=True):
             stage = _PORTABLE_STAGE
-            expected, portable_seconds = _run(PORTABLE[name], twin, device)
+            expected, reference_seconds = _run(PORTABLE[name], twin, reference_device)
             stage = ""
-            actual, ascend_seconds = _run(ascend.run, case, device)
+            actual, seconds = _run(tested.run, case, device)
             problem = case.disagreement(actual, expected)
             if new_graph is not None and not problem:
                 stage = "in a graph: "
-                problem = case.disagreement(_replay(ascend.run, case, new_graph()), expected)
+                problem = case.disagreement(_replay(tested.run, case, new_graph()), expected)
             if problem:
                 break
     except Exception as error:
@@ -82,8 +107,8 @@ def probe_operator(
                 f"the NPU computes nothing since its probe failed ({stage}{problem})",
                 f'Add "{name}" to portable_operators in --additional-config, which skips the probe',
             ) from error
-    detail = stage + problem if problem else ascend.reason
-    return ProbeResult(not problem, detail, ascend_seconds, portable_seconds)
+    detail = stage + problem if problem else tested.reason
+    return ProbeResult(not problem, detail, seconds, reference_seconds)
 
 
 def _still_computes(device: torch.device) -> bool:

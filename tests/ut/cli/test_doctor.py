@@ -1,35 +1,30 @@
-"""The doctor on this machine, on broken installations, and on a stand-in NPU."""
+"""The doctor on this machine and on broken installations. tests/npu/unit/ has it on an NPU."""
 
 import os
 import re
 import subprocess
 import sys
+import time
+from functools import partial
 
+import psutil
 import pytest
 
-from tests.ut.device.npu_stand_in import machine_behind
-from tests.ut.ops.ascend.calls import C8_OPERATORS, SMALL
-from tests.vendor import vendor_operators
-from vllm_ascend_sfa.cli import main
-from vllm_ascend_sfa.ops.ascend import STOCK
+from tests.doctor import run_doctor
+from vllm_ascend_sfa.cli.doctor import workload
+from vllm_ascend_sfa.cli.doctor.children import ChildError, run_together
 from vllm_ascend_sfa.ops.portable import PORTABLE
-from vllm_ascend_sfa.ops.shapes import OperatorShapes
-from vllm_ascend_sfa.worker.kernels import noise
 
 
 @pytest.fixture
 def doctor(capsys):
-    def run():
-        status = main(["doctor"])
-        return status, dict(re.findall(r"^(\S.*?) {2,}(.*)", capsys.readouterr().out, re.MULTILINE))
-
-    return run
+    return lambda *flags: run_doctor(capsys, *flags)
 
 
-def install(directory, package, version, entry_points=""):
+def install(directory, package, version, entry_points="", requires=""):
     info = directory / f"{package}-{version}.dist-info"
     info.mkdir()
-    (info / "METADATA").write_text(f"Name: {package}\nVersion: {version}\n")
+    (info / "METADATA").write_text(f"Name: {package}\nVersion: {version}\n{requires}")
     (info / "entry_points.txt").write_text(entry_points)
 
 
@@ -79,17 +74,23 @@ def test_a_rival_plugin_is_named(doctor, monkeypatch, tmp_path, device, plugins,
 
 
 @pytest.mark.parametrize(
-    ("library", "reason"),
-    [("libc10_cuda.so", "needs the CPU build of torch"), ("libc10.so", "libhccl.so.*set_env.sh")],
+    ("torch", "requirement", "reason"),
+    [
+        ("2.14.0", "nvidia-nccl-cu13==2.30.7", "needs the CPU build of torch"),
+        ("2.14.0+cu130", "sympy", "needs the CPU build of torch"),
+        ("2.14.0+cpu", "sympy", "libhccl.so.*set_env.sh"),
+        ("2.14.1", 'cuda-bindings; extra == "gpu"', "libhccl.so.*set_env.sh"),
+        ("2.13.0+cpu", "sympy", r"torch 2.13.0\+cpu with torch-npu 2.14.0: .* not support"),
+    ],
 )
-def test_it_reports_a_torch_that_cannot_load_torch_npu(tmp_path, library, reason):
+def test_it_reports_a_torch_that_cannot_load_torch_npu(tmp_path, torch, requirement, reason):
     install(tmp_path, "torch_npu", "2.14.0")
-    (tmp_path / "torch" / "lib").mkdir(parents=True)
-    (tmp_path / "torch" / "lib" / library).touch()
+    install(tmp_path, "torch", torch, requires=f"Requires-Dist: {requirement}\n")
+    (tmp_path / "torch").mkdir()
     (tmp_path / "torch" / "__init__.py").write_text(
         "raise RuntimeError('Failed to load the backend') from ImportError('libhccl.so')"
     )
-    environment = {**os.environ, "PYTHONPATH": str(tmp_path)}
+    environment = {**os.environ, "PYTHONPATH": os.pathsep.join([str(tmp_path), *sys.path])}
     environment.pop("ASCEND_HOME_PATH", None)
     script = "from vllm_ascend_sfa.cli import main; raise SystemExit(main(['doctor']))"
     run = subprocess.run(
@@ -99,73 +100,48 @@ def test_it_reports_a_torch_that_cannot_load_torch_npu(tmp_path, library, reason
     assert re.search(f"torch-npu +2.14.0\n.*\nplugin +NOT ACTIVE: .*{reason}", run.stdout)
 
 
-@pytest.fixture
-def npu(monkeypatch):
-    """The stand-in runtime with the vendor's operators."""
-    monkeypatch.setattr(OperatorShapes, "typical", lambda: SMALL)
-    with vendor_operators("A2") as torch_npu, machine_behind(torch_npu, monkeypatch) as machine:
-        machine.card = torch_npu.card
-        # A copy to the host waits for its stream, and these tensors are never copied.
-        queue_replay = machine.api.NPUGraph.replay
-        machine.api.NPUGraph.replay = lambda graph: (queue_replay(graph), machine.run_streams())
-        yield machine
+def test_a_model_gets_the_operators_of_its_command(doctor, checkpoint, monkeypatch):
+    monkeypatch.setattr(workload, "run_on_host", lambda job: job())
+    windows = '{"max_attention_window": [64, 0]}'
+    draft = '{"method": "mtp", "num_speculative_tokens": 1, "kv_cache_dtype": "int8"}'
+    layout = ["-tp", "4", "-dcp", "2", "--max-model-len", "256", "--dtype", "bfloat16"]
+    flags = [*layout, "--additional-config", windows, "--speculative-config", draft]
+    status, rows = doctor("--model", str(checkpoint(mtp=True)), *flags)
+    assert (status, rows["model"]) == (0, "DeepseekV32ForCausalLM in bfloat16, TP 4, DCP 2")
+    assert {"select_topk", "select_topk, window", "partial_attention_c8"} <= rows.keys()
+    assert "select_topk_c8" not in rows and "run_experts_w8a8" not in rows
 
 
-def test_a_healthy_npu_passes_with_timings(npu, doctor):
-    npu.soc, npu.card.chip = "Ascend950PR_9599", "950"
-    status, rows = doctor()
-    assert rows["plugin"] == "active on the NPU: an NPU is visible"
-    assert (rows["CANN"], rows["devices"]) == ("9.1.0", "8 x Ascend950PR_9599")
-    assert rows["tested on"] == "NPU 0, 950, 64.0 GiB"
-    assert re.fullmatch(r"passed +replay [\d.]+ ms, eager [\d.]+ ms", rows["graph"])
-    for name in (*PORTABLE, *(f"{name}, fp8" for name in C8_OPERATORS)):
-        assert re.match(r"ascend +passed +ascend [\d.]+ ms, portable [\d.]+ ms", rows[name]), name
-    assert rows["sampling"] == "passed"
-    assert npu.log.count("replay") > len(PORTABLE)
-    assert (status, rows["result"], rows.get("remedy")) == (0, "READY", None)
+@pytest.mark.parametrize(
+    ("flags", "reason"),
+    [
+        (["--kv-cache-dtype", "fp8_e5m2"], "--kv-cache-dtype.*Use auto, int8 or fp8"),
+        (["-tp", "3"], "divisible by tensor parallel size"),
+        (["--no-such-flag"], "unrecognized arguments: --no-such-flag"),
+    ],
+)
+def test_a_command_that_serve_refuses_is_refused(doctor, checkpoint, flags, reason):
+    status, rows = doctor("--model", str(checkpoint()), *flags)
+    assert status == 2 and "result" not in rows
+    assert re.match(f"REFUSED: .*{reason}", rows["model"])
 
 
-def test_failing_operators_are_named_in_the_remedy(npu, doctor, monkeypatch):
-    def crash(*arguments):
-        raise RuntimeError("aclnnGroupedMatmul failed")
-
-    monkeypatch.setitem(STOCK, "rms_norm", lambda x, weight, epsilon: x)
-    monkeypatch.setitem(STOCK, "run_experts", crash)
-    # Start-up finds this one by itself.
-    npu.card.flat_view_lse = False
-    status, rows = doctor()
-    assert re.match("ascend +FAILED", rows["rms_norm"])
-    assert re.match("ascend +FAILED.*aclnnGroupedMatmul failed", rows["run_experts"])
-    assert re.match("portable +FAILED", rows["partial_attention"])
-    option = '{"portable_operators":["rms_norm","run_experts"]}'
-    assert rows["remedy"] == f"serve with --additional-config '{option}'"
-    assert (status, rows["result"]) == (1, "FAILED")
+def test_vllms_flags_need_a_model(doctor, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        doctor("-tp", "2")
+    assert "need --model" in capsys.readouterr().err
 
 
-def test_a_crash_of_a_portable_operator_fails_and_is_no_remedy(npu, doctor, monkeypatch):
-    monkeypatch.setitem(PORTABLE, "partial_attention", lambda *arguments: 1 / 0)
-    status, rows = doctor()
-    assert re.match("portable +FAILED.*the portable operator", rows["partial_attention"])
-    assert (status, rows.get("remedy")) == (1, None)
-
-
-def test_random_numbers_that_differ_from_the_hosts_fail(npu, doctor, monkeypatch):
-    draws = iter([0.25, 0.75])
-    monkeypatch.setattr(noise, "acceptance_noise", lambda seeds, _: seeds * 0 + next(draws))
-    status, rows = doctor()
-    assert (status, rows["sampling"][:6]) == (1, "FAILED")
-
-
-def test_a_graph_that_replays_nothing_fails_and_the_operators_still_run(npu, doctor):
-    npu.api.NPUGraph.replay = lambda graph: None
-    status, rows = doctor()
-    assert rows["graph"] == "FAILED: a replay differs from the eager run"
-    assert (status, rows["remedy"]) == (1, "serve with --enforce-eager")
-    assert all("passed" in rows[name] for name in PORTABLE)
-
-
-def test_an_unsupported_soc_fails_before_any_test(npu, doctor):
-    npu.soc = "Ascend310P3"
-    status, rows = doctor()
-    assert rows["tested on"].startswith("FAILED: SoC 'Ascend310P3'")
-    assert (status, "graph" in rows) == (1, False)
+@pytest.mark.parametrize(
+    ("job", "seconds", "problem"),
+    [
+        (partial(int, "x"), 60, "invalid literal"),
+        (partial(os._exit, 3), 60, "ended with status 3"),
+        (partial(time.sleep, 60), 0, "no answer within 0 s"),
+    ],
+)
+def test_a_child_that_fails_or_hangs_ends_those_that_wait(job, seconds, problem):
+    before = psutil.Process().children()
+    with pytest.raises(ChildError, match=problem) as caught:
+        run_together([job, partial(time.sleep, 60)], seconds)
+    assert caught.value.index == 0 and psutil.Process().children() == before
