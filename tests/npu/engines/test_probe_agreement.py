@@ -1,0 +1,76 @@
+"""Real workers, of which one has a card that fails a probe. All must take the same path."""
+
+import multiprocessing
+from functools import partial
+
+from vllm.config import set_current_vllm_config
+from vllm.utils.network_utils import get_open_port
+
+from tests.dry_npu import card
+from vllm_ascend_sfa.errors import ConfigurationError
+from vllm_ascend_sfa.layers import operators
+from vllm_ascend_sfa.ops import selection
+from vllm_ascend_sfa.worker.kernels import register_runner_kernels
+from vllm_ascend_sfa.worker.worker import AscendSFAWorker
+
+RANKS, FAULTY = 4, 1
+DCP = {"dtype": "bfloat16", "tensor_parallel_size": 2, "decode_context_parallel_size": 2}
+
+
+def start_rank(config, rendezvous, kills_device, rank):
+    """Why the operators of this rank's own layers are portable, or why it has stopped."""
+    parallel = config.parallel_config
+    engine, own = divmod(rank, parallel.world_size)
+    parallel.data_parallel_rank = parallel.data_parallel_rank_local = engine
+    parallel.data_parallel_index = engine
+    refused = ["SparseFlashAttention"] * (rank == FAULTY)
+    register_runner_kernels()
+    with set_current_vllm_config(config):
+        worker = AscendSFAWorker(config, own, own, rendezvous)
+        try:
+            with card.refusing(*refused, then_drop_launches=kills_device):
+                worker.init_device()
+                operators.agree_on_operators(config)
+        except ConfigurationError as error:
+            return str(error)
+        # Building the layers must leave nothing to a probe of this rank's own.
+        selection.probe_operator = None
+        worker.load_model()
+    runner = worker.model_runner
+    models = filter(None, (runner.get_model(), runner.get_draft_model()))
+    chosen = [each._ops for model in models for each in model.modules() if hasattr(each, "_ops")]
+    return {name: reason for each in chosen for name, reason in each.reasons.items()}
+
+
+def numbered(start, rank):
+    return rank, start(rank)
+
+
+def start_ranks(config, kills_device=False):
+    rendezvous = f"tcp://127.0.0.1:{get_open_port()}"
+    with multiprocessing.get_context("fork").Pool(RANKS) as pool:
+        start = partial(start_rank, config, rendezvous, kills_device)
+        # Unordered, so that an error on one rank is seen while the others wait for it.
+        answers = pool.imap_unordered(partial(numbered, start), range(RANKS))
+        return [answer for _, answer in sorted(answers.next(300) for _ in range(RANKS))]
+
+
+def test_all_stages_and_the_draft_follow_one_ranks_failure(make_config, checkpoint):
+    """Only the last stage has the int8 draft, and the faulty rank is on the first."""
+    draft = {"method": "mtp", "num_speculative_tokens": 1, "kv_cache_dtype": "int8"}
+    model = checkpoint(mtp=True)
+    reasons = start_ranks(
+        make_config(model, pipeline_parallel_size=2, speculative_config=draft, **DCP)
+    )
+    target, both = {"partial_attention"}, {"partial_attention", "partial_attention_c8"}
+    assert [set(each) for each in reasons] == [target, target, both, both]
+    for reason in (reason for each in reasons for reason in each.values()):
+        assert reason.startswith(f"the log-sum-exp probe failed on rank {FAULTY} (")
+        assert "aclnnSparseFlashAttention" in reason
+
+
+def test_a_dead_card_stops_every_data_parallel_engine(make_config):
+    errors = start_ranks(make_config(data_parallel_size=2, **DCP), kills_device=True)
+    assert errors == [errors[0]] * RANKS
+    assert errors[0].startswith(f"Operator partial_attention on rank {FAULTY}: the NPU computes no")
+    assert 'Add "partial_attention" to portable_operators' in errors[0]
