@@ -6,28 +6,34 @@ from collections import Counter
 import pytest
 import torch
 from vllm import SamplingParams
+from vllm.config.reasoning import ReasoningConfig
 from vllm.exceptions import VLLMValidationError
 from vllm.sampling_params import StructuredOutputsParams
 
-from tests.e2e.engines import ON_CPU, engine
+from tests.e2e.engines import ON_CPU, config_of, engine
 from vllm_ascend_sfa.accuracy.recording import make_prompts
 from vllm_ascend_sfa.accuracy.reference import Reference
 
 (PROMPT,) = make_prompts([200])
 # How far the engine's logprobs may stray, and so how far a choice may miss a boundary.
 SLACK = 1e-3 if ON_CPU else 0.3
+REASONING = {"reasoning_config": ReasoningConfig(reasoning_start_str="<", reasoning_end_str=">")}
 
 
 @pytest.fixture(scope="module")
 def llm(checkpoint):
-    with engine(checkpoint()) as running:
+    with engine(checkpoint(), **REASONING) as running:
         yield running
 
 
 @pytest.fixture(scope="module")
-def expected_after(checkpoint):
+def reference(llm):
+    return Reference(config_of(llm).model_config.model)
+
+
+@pytest.fixture(scope="module")
+def expected_after(reference):
     """expected_after(answer) -> transformers' logprobs for each of its tokens."""
-    reference = Reference(checkpoint())
     return lambda answer: reference.run(PROMPT + answer[:-1]).logprobs[len(PROMPT) - 1 :]
 
 
@@ -113,6 +119,52 @@ def test_structured_output_obeys_its_schema(llm):
     answer = json.loads(sample(llm, options)[0].text)
     assert answer["side"] in ("left", "right")
     assert isinstance(answer["open"], bool)
+
+
+def test_logprobs_of_sampled_likeliest_and_requested_tokens(llm, expected_after):
+    options = {"seed": 0, "max_tokens": 6}
+    likeliest, requested = sample(
+        llm, options | {"logprobs": 3}, options | {"logprob_token_ids": [7, 9]}
+    )
+    assert all(len(step) >= 3 for step in likeliest.logprobs)
+    assert all(step.keys() >= {7, 9} for step in requested.logprobs)
+    for answer in (likeliest, requested):
+        for step, row in zip(answer.logprobs, expected_after(list(answer.token_ids)), strict=True):
+            assert all(abs(each.logprob - row[token]) <= SLACK for token, each in step.items())
+
+
+def test_a_prompt_in_two_chunks_scores_the_tokens_it_asks_for(llm, reference):
+    prompt, start = make_prompts([260])[0], 150
+    ids = [[token, 5] for token in prompt[start + 1 :]]
+    params = SamplingParams(
+        max_tokens=1, prompt_logprobs=1, prompt_logprob_token_ids=ids, prompt_logprob_start=start
+    )
+    (output,) = llm.generate({"prompt_token_ids": prompt}, params, use_tqdm=False)
+    expected = reference.run(prompt).logprobs[start:-1].gather(1, torch.tensor(ids))
+    by_id = torch.as_tensor(output.prompt_token_id_logprobs)
+    steps = output.prompt_logprobs[-len(ids) :]
+    by_rank = [step[token].logprob for step, (token, _) in zip(steps, ids, strict=True)]
+    torch.testing.assert_close(torch.tensor(by_rank), by_id[:, 0])
+    # In 16 bits a near-tie among experts or picks can move a single position further.
+    assert (by_id - expected).abs().quantile(1.0 if ON_CPU else 0.9) <= SLACK
+
+
+def test_n_gives_distinct_answers(llm):
+    params = SamplingParams(n=3, max_tokens=6, ignore_eos=True, seed=0)
+    (output,) = llm.generate({"prompt_token_ids": PROMPT}, params, use_tqdm=False)
+    assert len({tuple(each.token_ids) for each in output.outputs}) == 3
+
+
+def test_min_tokens_holds_back_a_stop_token(llm):
+    answer = answer_of(llm, temperature=0, logit_bias={40: 50.0}, stop_token_ids=[40], min_tokens=5)
+    assert answer.index(40) == 5 == len(answer) - 1
+
+
+def test_a_thinking_budget_ends_the_reasoning(llm):
+    start, end, filler = llm.get_tokenizer().encode("<>a", add_special_tokens=False)
+    params = SamplingParams(max_tokens=7, thinking_token_budget=4, logit_bias={filler: 50.0})
+    (output,) = llm.generate({"prompt_token_ids": [filler, start]}, params, use_tqdm=False)
+    assert list(output.outputs[0].token_ids) == [filler] * 4 + [end] + [filler] * 2
 
 
 def test_a_request_past_the_samplers_limits_is_refused_and_the_engine_goes_on(llm):
