@@ -30,13 +30,12 @@ PROMPTS = make_prompts([1, 60, 130, 300])
 
 def fallbacks(llm):
     """{operator: (source, reason)}, which must be the same on all ranks."""
-    (found,) = {
-        frozenset(
-            (name, tuple(choice)) for name, choice in rank.items() if choice != ["ascend", ""]
-        )
+    first, *others = (
+        {name: (source, reason) for name, (source, reason) in rank.items() if reason}
         for rank in llm.collective_rpc("operator_report")
-    }
-    return dict(found)
+    )
+    assert all(other == first for other in others)
+    return first
 
 
 def kernels(llm):

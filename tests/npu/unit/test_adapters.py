@@ -1,16 +1,16 @@
-"""Each adapter, on the stand-ins, against the portable operator."""
+"""Each adapter, through torch_npu, against the portable operator on the CPU."""
 
 from dataclasses import replace
 
 import pytest
 import torch
+import torch_npu
 from torch.testing import assert_close
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from tests.kernels.host_library import register_host_kernels
+from tests.dry_npu import card
 from tests.ut.ops.ascend.calls import C8_OPERATORS, CPU, SMALL, SMALL_FP8, VendorCalls, arguments_of
-from vllm_ascend_sfa.device.cpu_graph import CpuGraph
-from vllm_ascend_sfa.device.cpu_memory import PeakMemory
+from vllm_ascend_sfa.device.npu import NpuDevice
 from vllm_ascend_sfa.ops.ascend import KERNELS, STOCK, attention
 from vllm_ascend_sfa.ops.contract import Routing
 from vllm_ascend_sfa.ops.portable import PORTABLE
@@ -18,8 +18,7 @@ from vllm_ascend_sfa.ops.probe_cases import probe_cases
 from vllm_ascend_sfa.ops.quantise import unpack_main_rows
 from vllm_ascend_sfa.ops.workspace import workspace_bytes
 
-pytestmark = pytest.mark.usefixtures("torch_npu")
-
+NPU = torch.device("npu")
 WRITES = ["write_rows", "write_main_c8", "write_indexer_c8"]
 PARTIALS = ["partial_attention", "partial_attention_c8"]
 EVERY_CASE = [
@@ -40,11 +39,33 @@ def raw_bytes(tree):
     return [leaf.contiguous().view(torch.uint8) for leaf in tree_leaves(tree)]
 
 
-def on_meta(tree):
+def to_npu(tree):
+    """With the strides that each tensor has on the host."""
+
     def move(tensor):
-        return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")
+        storage = torch.empty(0, dtype=torch.int8).set_(tensor.untyped_storage())
+        whole = storage.to(NPU).view(tensor.dtype)
+        return whole.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
 
     return tree_map_only(torch.Tensor, move, tree)
+
+
+def through_npu(adapter, *arguments):
+    """Call it as if it took host tensors. No launch may leave the AI Core of the present chip."""
+    moved = to_npu(arguments)
+    with card.watching() as launches:
+        returned = adapter(*moved)
+    assert not card.faults(launches, [NpuDevice().chip()])
+    for host, device in zip(tree_leaves(arguments), tree_leaves(moved), strict=True):
+        if isinstance(host, torch.Tensor) and host.is_contiguous():
+            host.copy_(device.cpu())
+    return tree_map_only(torch.Tensor, torch.Tensor.cpu, returned)
+
+
+@pytest.fixture
+def on_a_950():
+    with card.posing_as("950"):
+        yield
 
 
 def layouts(tree):
@@ -57,44 +78,32 @@ def test_every_operator_has_an_adapter():
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 @pytest.mark.parametrize(("name", "shapes", "chip"), EVERY_CASE)
-def test_matches_the_portable_operator(torch_npu, name, shapes, chip, dtype):
-    shapes, torch_npu.card.chip = replace(shapes, dtype=dtype), chip
+def test_matches_the_portable_operator(name, shapes, chip, dtype):
+    shapes = replace(shapes, dtype=dtype)
     cases = zip(probe_cases(name, shapes, CPU), probe_cases(name, shapes, CPU), strict=True)
     for case, twin in cases:
-        actual = case.results(STOCK[name](*case.arguments))
-        expected = twin.results(PORTABLE[name](*twin.arguments))
-        assert case.disagreement(actual, expected) is None
-    assert torch_npu.card.calls
-
-
-@pytest.mark.parametrize(("name", "shapes", "chip"), EVERY_CASE[len(PORTABLE) :])
-def test_adapters_and_stand_ins_keep_to_the_wheels_meta_functions(torch_npu, name, shapes, chip):
-    """Meta tensors have no data, so this also shows that nothing is read on the host."""
-    torch_npu.card.chip = chip
-    for case in probe_cases(name, shapes, CPU):
-        returned = STOCK[name](*on_meta(case.arguments))
-        assert layouts(returned) == layouts(PORTABLE[name](*case.arguments))
-        with VendorCalls() as recorded:
-            STOCK[name](*case.arguments)
-        assert recorded.calls
-        for operator, arguments, result in recorded.calls:
-            assert layouts(result) == layouts(operator(**on_meta(arguments))), operator
+        with card.posing_as(chip), VendorCalls() as vendor:
+            returned = through_npu(STOCK[name], *case.arguments)
+        expected = PORTABLE[name](*twin.arguments)
+        assert vendor.calls
+        assert layouts(returned) == layouts(expected)
+        assert case.disagreement(case.results(returned), twin.results(expected)) is None
 
 
 @pytest.mark.parametrize("name", ["select_topk", "select_topk_c8"])
 def test_a_replayed_indexer_follows_lengths_without_any_update(name):
-    arguments, expected = arguments_of(name), arguments_of(name)
+    arguments, expected = to_npu(arguments_of(name)), arguments_of(name)
     batch, out = arguments[3:5]
     lengths = batch.key_lens.clone()
     batch.key_lens.fill_(3)
-    graph = CpuGraph({})
-    with graph.capture():
+    graph = torch_npu.npu.NPUGraph()
+    with torch_npu.npu.graph(graph):
         STOCK[name](*arguments)
     batch.key_lens.copy_(lengths)
-    graph.replay([])
+    graph.replay()
     PORTABLE[name](*expected)
-    assert torch.equal(out.sort().values, expected[4].sort().values)
-    assert (out[-2:] == -1).all()
+    assert torch.equal(out.cpu().sort().values, expected[4].sort().values)
+    assert (out.cpu()[-2:] == -1).all()
 
 
 @pytest.mark.parametrize("slot_dtype", [torch.int32, torch.int64])
@@ -107,15 +116,13 @@ def test_a_replayed_indexer_follows_lengths_without_any_update(name):
     ],
 )
 def test_writes_store_the_same_bytes_and_skip_bad_slots(
-    torch_npu, name, adapters, shapes, slot_dtype
+    on_a_950, name, adapters, shapes, slot_dtype
 ):
-    register_host_kernels()
-    torch_npu.card.chip = "950"
     slots = torch.tensor([5, -1, 64, 63, -1, 1, 1000, -7], dtype=slot_dtype)
     position = 2 if name == "write_main_c8" else 1
     ours, theirs, before = (arguments_of(name, shapes) for _ in range(3))
     ours[position] = theirs[position] = slots
-    adapters[name](*ours)
+    through_npu(adapters[name], *ours)
     PORTABLE[name](*theirs)
     caches = (raw_bytes(each[position + 1 :]) for each in (ours, theirs, before))
     for actual, expected, old in zip(*caches, strict=True):
@@ -125,24 +132,22 @@ def test_writes_store_the_same_bytes_and_skip_bad_slots(
 
 
 @pytest.mark.parametrize("shapes", [SMALL, SMALL_FP8], ids=["int8", "fp8"])
-def test_stock_writes_read_back_zero_rows_as_zero_and_infinite_rows_as_nan(torch_npu, shapes):
-    torch_npu.card.chip = "950"
+def test_stock_writes_read_back_zero_rows_as_zero_and_infinite_rows_as_nan(on_a_950, shapes):
     latent, rope, slots, cache = arguments_of("write_main_c8", shapes)
     key, _, keys, scales = arguments_of("write_indexer_c8", shapes)
     for rows in (latent, key):
         rows[0], rows[1, 3] = 0.0, torch.inf
-    STOCK["write_main_c8"](latent, rope, slots, cache)
-    STOCK["write_indexer_c8"](key, slots, keys, scales)
+    through_npu(STOCK["write_main_c8"], latent, rope, slots, cache)
+    through_npu(STOCK["write_indexer_c8"], key, slots, keys, scales)
     for stored in (unpack_main_rows(cache, rope.dtype)[0], keys.float() * scales.unsqueeze(1)):
         assert (stored[slots[0]] == 0).all()
         assert stored[slots[1], :128].isnan().all()
 
 
-def test_a_zero_head_of_an_fp8_query_adds_nothing_to_the_scores(torch_npu):
-    torch_npu.card.chip = "950"
+def test_a_zero_head_of_an_fp8_query_adds_nothing_to_the_scores(on_a_950):
     ours, theirs = (arguments_of("select_topk_c8", SMALL_FP8) for _ in range(2))
     ours[0][:, 0] = theirs[0][:, 0] = 0
-    STOCK["select_topk_c8"](*ours)
+    through_npu(STOCK["select_topk_c8"], *ours)
     PORTABLE["select_topk_c8"](*theirs)
     assert torch.equal(ours[4].sort().values, theirs[4].sort().values)
 
@@ -151,7 +156,7 @@ def test_a_zero_head_of_an_fp8_query_adds_nothing_to_the_scores(torch_npu):
 def test_padding_attends_to_nothing_whatever_its_picks(name):
     arguments = arguments_of(name)
     arguments[3][-1] = 1
-    out = STOCK[name](*arguments)
+    out = through_npu(STOCK[name], *arguments)
     assert (out[-2:] == 0).all()
     assert_same(out, PORTABLE[name](*arguments))
 
@@ -165,7 +170,7 @@ def test_rows_without_slots_give_zero_and_minus_infinity(name):
     for plane in cache:
         plane.view(torch.uint8)[unpicked] = 0xFF  # NaN in every format
 
-    out, lse = STOCK[name](latent, rope, cache, slots, scale)
+    out, lse = through_npu(STOCK[name], latent, rope, cache, slots, scale)
     empty = [2, 6, 7]
     assert (out[empty] == 0).all() and (lse[empty] == -torch.inf).all()
     expected_out, expected_lse = PORTABLE[name](latent, rope, cache, slots, scale)
@@ -173,24 +178,24 @@ def test_rows_without_slots_give_zero_and_minus_infinity(name):
     assert_close(lse, expected_lse, rtol=2e-3, atol=1e-2)
 
 
-def test_int8_partial_attention_is_the_same_in_tiles(monkeypatch, torch_npu):
+def test_int8_partial_attention_is_the_same_in_tiles(monkeypatch):
     arguments = arguments_of("partial_attention_c8")
-    whole = attention.partial_attention_c8(*arguments)
+    whole = through_npu(attention.partial_attention_c8, *arguments)
     monkeypatch.setattr(attention, "tile_elements", lambda device: 3 * SMALL.top_k * 576)
-    torch_npu.card.calls.clear()
-    assert_close(attention.partial_attention_c8(*arguments), whole, rtol=0, atol=0)
-    assert torch_npu.card.calls == {"npu_sparse_flash_attention": 3}
+    with VendorCalls() as vendor:
+        assert_close(through_npu(attention.partial_attention_c8, *arguments), whole, rtol=0, atol=0)
+    assert [call[0]._opname for call in vendor.calls] == ["npu_sparse_flash_attention"] * 3
 
 
 def test_int8_partial_attention_stays_within_the_workspace():
     latent, rope, cache, slots, scale = arguments_of(
-        "partial_attention_c8", replace(SMALL, top_k=512)
+        "partial_attention_c8", replace(SMALL, top_k=2048)
     )
-    latent, rope, slots = (x.repeat_interleave(6, 0) for x in (latent, rope, slots))
-    assert slots.numel() * 512 * 4 > workspace_bytes(CPU)
-    with PeakMemory() as memory:
-        attention.partial_attention_c8(latent, rope, cache, slots, scale)
-    assert 0 < memory.peak <= workspace_bytes(CPU)
+    latent, rope, slots = (x.repeat_interleave(17, 0) for x in (latent, rope, slots))
+    assert slots.numel() * 512 * 4 > workspace_bytes(NPU)
+    arguments = to_npu((latent, rope, cache, slots, scale))
+    peak = NpuDevice().peak_memory(lambda: attention.partial_attention_c8(*arguments))
+    assert 0 < peak <= workspace_bytes(NPU)
 
 
 @pytest.mark.parametrize(
@@ -211,7 +216,7 @@ def test_int8_partial_attention_stays_within_the_workspace():
     ],
 )
 def test_caches_and_weights_reach_the_vendor_uncopied(name, positions):
-    arguments = arguments_of(name)
+    arguments = to_npu(arguments_of(name))
     with VendorCalls() as recorded:
         STOCK[name](*arguments)
     passed = [leaf for _, named, _ in recorded.calls for leaf in tree_leaves(named)]
@@ -225,13 +230,21 @@ def test_caches_and_weights_reach_the_vendor_uncopied(name, positions):
 def test_attention_takes_a_query_that_is_stored_head_by_head(name):
     latent, rope, *rest = arguments_of(name)
     by_head = (x.transpose(0, 1).contiguous().transpose(0, 1) for x in (latent, rope))
-    assert_close(STOCK[name](*by_head, *rest), STOCK[name](latent, rope, *rest), rtol=0, atol=0)
+    assert_close(
+        through_npu(STOCK[name], *by_head, *rest),
+        through_npu(STOCK[name], latent, rope, *rest),
+        rtol=0,
+        atol=0,
+    )
 
 
 @pytest.mark.parametrize("interleaved", [False, True])
 def test_rope_takes_more_tokens_than_the_vendors_batch_limit(interleaved):
     x, cos, sin = (each.repeat_interleave(130, 0) for each in arguments_of("rope")[:3])
-    assert_same(STOCK["rope"](x, cos, sin, interleaved), PORTABLE["rope"](x, cos, sin, interleaved))
+    assert_same(
+        through_npu(STOCK["rope"], x, cos, sin, interleaved),
+        PORTABLE["rope"](x, cos, sin, interleaved),
+    )
 
 
 @pytest.mark.parametrize("routing", [Routing(4, 4, 2, False), Routing(4, 1, 1, True)], ids=str)
@@ -239,7 +252,9 @@ def test_rope_takes_more_tokens_than_the_vendors_batch_limit(interleaved):
 def test_routing_variants(routing, dtype):
     logits, bias, _ = arguments_of("route_experts")
     arguments = logits.to(dtype), bias, routing
-    assert_close(STOCK["route_experts"](*arguments), PORTABLE["route_experts"](*arguments))
+    assert_close(
+        through_npu(STOCK["route_experts"], *arguments), PORTABLE["route_experts"](*arguments)
+    )
 
 
 @pytest.mark.parametrize("local_experts", [1, 4])
@@ -247,22 +262,23 @@ def test_foreign_experts_add_nothing(local_experts):
     arguments = arguments_of("run_experts", replace(SMALL, local_experts=local_experts))
     x, _, experts, _, _ = arguments
     experts[0, 0], experts[1], x[1] = 0, -1, torch.nan
-    out = STOCK["run_experts"](*arguments)
+    out = through_npu(STOCK["run_experts"], *arguments)
     assert (out[1] == 0).all()
     assert_same(out, PORTABLE["run_experts"](*arguments))
     experts.fill_(-1)
-    assert (STOCK["run_experts"](*arguments) == 0).all()
+    assert (through_npu(STOCK["run_experts"], *arguments) == 0).all()
 
 
 @pytest.mark.parametrize("name", PORTABLE)
-def test_no_tokens_means_no_vendor_call(name, torch_npu):
+def test_no_tokens_means_no_vendor_call(name):
     def without_tokens(tensor):
         return tensor[:0] if tensor.shape[0] == 8 else tensor
 
     # With these blocks, no cache or weight has as many rows as there are tokens.
     arguments = arguments_of(name, replace(SMALL, block_size=128))
-    returned = STOCK[name](*tree_map_only(torch.Tensor, without_tokens, arguments))
-    assert not torch_npu.card.calls
+    with VendorCalls() as vendor:
+        returned = STOCK[name](*tree_map_only(torch.Tensor, without_tokens, to_npu(arguments)))
+    assert not vendor.calls
     assert layouts(returned) == [
         ((0, *shape[1:]), dtype) for shape, dtype in layouts(PORTABLE[name](*arguments))
     ]

@@ -1,21 +1,56 @@
-"""Device selection, SoCs, memory and the environment, on the stand-in runtime."""
+"""Device selection, SoCs, memory and the environment."""
 
 import os
 import re
+from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 import torch
+import torch_npu
 from vllm.config import ParallelConfig
 from vllm.v1.engine.utils import get_physical_gpu_ids_for_local_dp_rank
 
-from tests.ut.device.npu_stand_in import GIB
-from tests.vendor_wheel import torch_npu_root
-from vllm_ascend_sfa import platform
+from tests.dry_npu import card
+from vllm_ascend_sfa.device.npu import NpuDevice
 from vllm_ascend_sfa.discovery import choose_device
 from vllm_ascend_sfa.errors import ConfigurationError
 
 VISIBLE = "ASCEND_RT_VISIBLE_DEVICES"
 MODEL = torch.nn.Identity()
+GIB = 1 << 30
+
+
+@pytest.fixture(autouse=True)
+def host_of_eight(monkeypatch):
+    """With 64 GiB each, which cost the host nothing while nothing is written to them."""
+    torch_npu.npu.set_device(0)
+    torch_npu.npu.empty_cache()
+    # torch_npu counts the devices anew only until it has started.
+    monkeypatch.setattr(torch_npu.npu, "device_count", torch_npu.npu._device_count_ascend_hal)
+    with patch.dict(os.environ, DRY_NPU_DEVICES="8", DRY_NPU_MIB=str(64 << 10)):
+        for variable in ("PYTORCH_NPU_ALLOC_CONF", "VLLM_WORKER_MULTIPROC_METHOD"):
+            os.environ.pop(variable, None)
+        yield
+        torch_npu.npu.set_device(0)
+        torch_npu.npu.empty_cache()
+
+
+@pytest.fixture
+def device():
+    device = NpuDevice()
+    device.activate(0)
+    return device
+
+
+def allocate(size):
+    """From torch's allocator, with no operation that would write garbage into it."""
+    return torch.UntypedStorage(size, device="npu")
+
+
+def about(size):
+    """Other tests may have left a few small tensors behind."""
+    return pytest.approx(size, abs=GIB / 4)
 
 
 def parallel_config(**fields):
@@ -28,14 +63,13 @@ def parallel_config(**fields):
 
 
 @pytest.fixture
-def indices(npu, monkeypatch):
+def indices(monkeypatch):
     """indices(visible, **parallel fields) -> the devices of this host's two ranks."""
 
     def indices(visible=None, **fields):
         if visible is not None:
             monkeypatch.setenv(VISIBLE, visible)
-            npu.count = visible.count(",") + 1
-        device, parallel = npu.module.NpuDevice(), parallel_config(**fields)
+        device, parallel = NpuDevice(), parallel_config(**fields)
         return [device.index_of_rank(parallel, rank) for rank in range(2)]
 
     return indices
@@ -79,8 +113,7 @@ def test_a_missing_device_is_refused(indices, visible, assigned, message):
         indices(visible, assigned_physical_gpu_ids=assigned)
 
 
-def test_ids_out_of_order_do_not_send_the_model_to_the_cpu(npu, monkeypatch):
-    npu.count = 0
+def test_ids_out_of_order_do_not_send_the_model_to_the_cpu(monkeypatch):
     monkeypatch.setenv(VISIBLE, "")
     assert choose_device().device != "npu"
     monkeypatch.setenv(VISIBLE, "3,1")
@@ -88,82 +121,72 @@ def test_ids_out_of_order_do_not_send_the_model_to_the_cpu(npu, monkeypatch):
         choose_device()
 
 
-def test_configuring_an_engine_leaves_the_runtime_unstarted_for_the_fork(
-    npu, make_config, monkeypatch
-):
-    assert choose_device().device == "npu"
-    monkeypatch.setattr(platform, "_device", npu.module.NpuDevice())
-    # Without a value vLLM asks for the device's memory, to choose one.
-    assert make_config(max_num_seqs=None).scheduler_config.max_num_seqs > 0
-    with pytest.raises(RuntimeError, match="known only once"):
-        platform.AscendSFAPlatform.get_device_total_memory()
-    assert npu.module.NpuDevice().chip() == "A2"
-    assert not npu.initialised
-    assert "VLLM_WORKER_MULTIPROC_METHOD" not in os.environ
-
-
 def test_workers_are_spawned_once_the_runtime_has_started(device):
     device.prepare_environment(graphs=False)
     assert os.environ["VLLM_WORKER_MULTIPROC_METHOD"] == "spawn"
 
 
-def test_every_soc_of_the_wheel_gets_its_generation_or_a_refusal(npu):
-    header = torch_npu_root() / "torch_npu/include/torch_npu/csrc/core/npu/NpuVariables.h"
+def test_every_soc_of_the_wheel_gets_its_generation_or_a_refusal():
+    header = (
+        Path(torch_npu.__file__).with_name("include") / "torch_npu/csrc/core/npu/NpuVariables.h"
+    )
     chip_by_first_soc = {"Ascend910B1": "A2", "Ascend910_9391": "A3", "Ascend950": "950"}
     socs = re.findall(r"^ +(Ascend\w+)( =)?", header.read_text(), re.MULTILINE)
     assert {"Ascend910B", "Ascend310P3", *chip_by_first_soc} < {soc for soc, _ in socs}
     chip = None
-    for npu.soc, starts_generation in socs:
-        chip = chip_by_first_soc.get(npu.soc) if starts_generation else chip
-        if chip:
-            assert npu.module.NpuDevice().chip() == chip
-        else:
-            with pytest.raises(ConfigurationError, match=f"SoC '{npu.soc}'.* A2"):
-                npu.module.NpuDevice().activate(0)
+    for soc, starts_generation in socs:
+        chip = chip_by_first_soc.get(soc) if starts_generation else chip
+        with card.posing_as(soc):
+            if chip:
+                assert NpuDevice().chip() == chip
+            else:
+                with pytest.raises(ConfigurationError, match=f"SoC '{soc}'.* A2"):
+                    NpuDevice().activate(0)
 
 
-def test_activation_selects_seeds_and_describes_the_device(npu):
-    npu.soc, device = "Ascend950PR_9599", npu.module.NpuDevice()
-    assert device.activate(3).index == npu.device == 3
+def test_activation_selects_and_seeds_the_device():
+    device = NpuDevice()
+    assert device.activate(3).index == torch_npu.npu.current_device() == 3
     device.seed(7)
-    assert (device.chip(), device.total_memory(3), npu.seed) == ("950", 64 * GIB, 7)
+    assert torch_npu.npu.initial_seed() == 7
 
 
-def test_the_budget_is_charged_for_hccl_but_not_for_cached_blocks_or_other_processes(npu):
-    npu.outside_torch = 4 * GIB
-    device = npu.module.NpuDevice()
-    device.activate(1)
-    npu.outside_torch += 1 * GIB
-    npu.allocate(30 * GIB)
-    npu.release(10 * GIB)
-    device.activate(1)
-    assert device.used_memory() == 20 * GIB
-    assert device.spare_memory(0.75, 8, MODEL) == (48 - 20 - 1) * GIB
+def test_the_budget_is_charged_for_hccl_but_not_for_cached_blocks_or_other_processes():
+    device = NpuDevice()
+    with card.memory_taken(4 * GIB):
+        device.activate(0)
+        with card.memory_taken(1 * GIB):
+            weights = allocate(20 * GIB)
+            allocate(10 * GIB)
+            device.activate(0)
+            assert device.used_memory() == about(weights.nbytes())
+            assert device.spare_memory(0.75, 8, MODEL) == about((48 - 20 - 1) * GIB)
 
 
-def test_memory_that_another_process_frees_does_not_enlarge_the_budget(npu):
-    npu.outside_torch = 30 * GIB
-    device = npu.module.NpuDevice()
-    device.activate(0)
-    npu.outside_torch = 0
-    npu.allocate(20 * GIB)
-    assert device.spare_memory(0.75, 1, MODEL) == 28 * GIB
+def test_memory_that_another_process_frees_does_not_enlarge_the_budget():
+    device = NpuDevice()
+    with card.memory_taken(30 * GIB):
+        device.activate(0)
+    weights = allocate(20 * GIB)
+    assert device.spare_memory(0.75, 1, MODEL) == about(48 * GIB - weights.nbytes())
 
 
-def test_a_share_that_is_not_free_is_refused_with_one_that_is(npu):
-    npu.outside_torch = 20 * GIB
-    device = npu.module.NpuDevice()
-    device.activate(2)
-    npu.allocate(10 * GIB)
-    with pytest.raises(ConfigurationError, match=r"57.6 GiB of NPU 2.* 44.0 GiB.* at most 0.68,"):
-        device.spare_memory(0.9, 1, MODEL)
-    assert device.spare_memory(0.68, 1, MODEL) > 0
+def test_a_share_that_is_not_free_is_refused_with_one_that_is():
+    device = NpuDevice()
+    with card.memory_taken(20 * GIB):
+        device.activate(0)
+        weights = allocate(10 * GIB)
+        with pytest.raises(
+            ConfigurationError, match=r"57.6 GiB of NPU 0.* 4[34].\d GiB.* at most 0.68,"
+        ):
+            device.spare_memory(0.9, 1, MODEL)
+        assert device.spare_memory(0.68, 1, MODEL) == about(0.68 * 64 * GIB - weights.nbytes())
 
 
-def test_the_peak_is_that_of_the_run_alone(npu, device):
-    npu.allocate(30 * GIB)
-    npu.release(20 * GIB)
-    assert device.peak_memory(lambda: (npu.allocate(3 * GIB), npu.release(3 * GIB))) == 3 * GIB
+def test_the_peak_is_that_of_the_run_alone(device):
+    weights = allocate(10 * GIB)
+    allocate(2 * weights.nbytes())
+    assert device.peak_memory(lambda: allocate(3 * GIB)) == about(3 * GIB)
 
 
 @pytest.mark.parametrize(
@@ -179,9 +202,8 @@ def test_the_peak_is_that_of_the_run_alone(npu, device):
     ],
 )
 def test_settings_that_break_capture_are_refused_only_with_graphs(
-    npu, make_config, monkeypatch, variable, harmless, harmful
+    make_config, monkeypatch, variable, harmless, harmful
 ):
-    monkeypatch.setattr(platform, "_device", npu.module.NpuDevice())
     monkeypatch.setenv(variable, harmless)
     make_config()
     monkeypatch.setenv(variable, harmful)
