@@ -7,24 +7,35 @@ BIN := $(abspath $(VENV))/bin
 # Named after this folder, so that an environment shared by two clones is pointed at the right one.
 INSTALLED := $(VENV)/.installed-$(firstword $(shell pwd | cksum))
 
+DRY_NPU := PYTHON="$(BIN)/python" tests/dry_npu/run
+
 export PATH := $(BIN):$(PATH)
 export VLLM_HOST_IP := 127.0.0.1
 export GLOO_SOCKET_IFNAME := lo
 export VLLM_NO_USAGE_STATS := 1
 
-.PHONY: demo test test-ut test-kernels test-e2e test-install matrix soak lint bench install
+.PHONY: demo demo-npu test test-ut test-kernels test-npu test-e2e test-install matrix soak lint bench install
 .NOTPARALLEL:
 
 demo: install
 	"$(BIN)/python" examples/demo.py
 
-test: test-ut test-kernels test-e2e
+demo-npu: install
+	@echo "This is the dry NPU, not a card: the CPU computes the values, and sets the speed."
+	$(DRY_NPU) --strict python examples/demo.py --npu
+
+test: test-ut test-kernels test-npu test-e2e
 
 test-ut: install
 	"$(BIN)/python" -m pytest tests/ut -n 2 --dist loadfile
 
 test-kernels: install
 	"$(BIN)/python" -m pytest tests/kernels
+
+# A process that has used an NPU cannot fork engines, so these are two runs.
+test-npu: install
+	$(DRY_NPU) python -m pytest tests/npu/unit -n 2 --dist loadfile
+	$(DRY_NPU) python -m pytest tests/npu/engines
 
 test-e2e: install
 	"$(BIN)/python" -m pytest tests/e2e

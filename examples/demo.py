@@ -18,6 +18,7 @@ from vllm_ascend_sfa.accuracy.lookup import LINKS, LookupModel, Question, make_q
 from vllm_ascend_sfa.accuracy.processes import LOCAL_ENVIRONMENT, exit_on_termination, process_group
 from vllm_ascend_sfa.accuracy.report import verdict
 from vllm_ascend_sfa.accuracy.tiny_model import TinyModel
+from vllm_ascend_sfa.discovery import DEVICE_VARIABLE
 
 MODEL_NAME = "tiny-deepseek-v3.2"
 ENGINE_FLAGS = [
@@ -33,10 +34,11 @@ ENGINE_FLAGS = [
     "--max-model-len=1024",
     "--max-num-seqs=4",
     "--max-num-batched-tokens=512",
-    "--kv-cache-memory-bytes=32M",
 ]
+# On CPU ranks, the memory profile would give the caches most of the host's memory.
+SMALL_CACHES = "--kv-cache-memory-bytes=32M"
 SERVER_ENVIRONMENT = LOCAL_ENVIRONMENT | {
-    # Opens /collective_rpc, which tells the device and the graph replays.
+    # Opens /collective_rpc, which tells the device, the graph replays and the fallbacks.
     "VLLM_SERVER_DEV_MODE": "1",
     # Spawned workers would each import vLLM again.
     "VLLM_WORKER_MULTIPROC_METHOD": "fork",
@@ -53,7 +55,13 @@ warnings.filterwarnings("ignore", "deprecated$", DeprecationWarning)
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--port", type=int, default=0, help="on 127.0.0.1; default: a free one")
-    asked = parser.parse_args().port
+    parser.add_argument(
+        "--npu",
+        action="store_true",
+        help="insist on NPUs and on no fallback, and size the caches by the memory profile",
+    )
+    options = parser.parse_args()
+    asked, flags = options.port, ENGINE_FLAGS + ([] if options.npu else [SMALL_CACHES])
     try:
         with socket.create_server(("127.0.0.1", asked)) as probe:
             port = probe.getsockname()[1]
@@ -68,11 +76,13 @@ def main() -> int:
         command += [f"--served-model-name={MODEL_NAME}", "--host=127.0.0.1", f"--port={port}"]
         # vLLM leaves sockets and other temporary files behind.
         environment = SERVER_ENVIRONMENT | {"TMPDIR": scratch}
-        print("Starting: vllm serve", MODEL_NAME, *ENGINE_FLAGS, flush=True)
+        if options.npu:
+            environment[DEVICE_VARIABLE] = "npu"
+        print("Starting: vllm serve", MODEL_NAME, *flags, flush=True)
         try:
-            with process_group(command + ENGINE_FLAGS, log, environment) as server:
+            with process_group(command + flags, log, environment) as server:
                 client = connect(port, server)
-                passed = all([ask_questions(client), show_counters(client)])
+                passed = all([ask_questions(client), show_counters(client, options.npu)])
         except (openai.OpenAIError, RuntimeError) as error:
             tail = log.read_text(errors="replace").splitlines()[-LOG_TAIL_LINES:]
             print("The server's log ends:", *tail, sep="\n", file=sys.stderr)
@@ -142,7 +152,7 @@ def ask_questions(client: openai.OpenAI) -> bool:
     return passed
 
 
-def show_counters(client: openai.OpenAI) -> bool:
+def show_counters(client: openai.OpenAI, forbid_fallbacks: bool) -> bool:
     """Right answers alone would not show that graphs and drafts were at work."""
     root = str(client.base_url).removesuffix("/v1/")
     report = client.post(f"{root}/collective_rpc", body={"method": "sfa_report"}, cast_to=object)
@@ -155,7 +165,12 @@ def show_counters(client: openai.OpenAI) -> bool:
     )
     print(f"{len(ranks)} ranks on {devices}, each with at least {replays} graph replays")
     print(f"{accepted:.0f} of {drafted:.0f} MTP drafts accepted")
-    return replays > 0 and accepted > 0
+    fallbacks = {name: why for rank in ranks for name, why in rank["fallbacks"].items()}
+    for name, why in fallbacks.items():
+        print(f"Operator {name} fell back: {why}")
+    if forbid_fallbacks and not fallbacks:
+        print("No operator fell back")
+    return replays > 0 and accepted > 0 and not (forbid_fallbacks and fallbacks)
 
 
 if __name__ == "__main__":
