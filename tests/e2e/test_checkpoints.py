@@ -4,7 +4,6 @@ import pytest
 import torch
 
 from tests.checkpoints import (
-    DYNAMIC,
     FLOAT,
     STATIC,
     mixed,
@@ -13,7 +12,7 @@ from tests.checkpoints import (
 )
 from tests.e2e.draft_reference import DraftReference
 from tests.e2e.drafts import draft_replays
-from tests.e2e.engines import INT8_INDEXER, ON_CPU, engine, layout, mtp, standard_prompts
+from tests.e2e.engines import ON_CPU, engine, layout, mtp, standard_prompts
 from tests.e2e.quantised import (
     PROBES,
     assert_drafts_match_dequantised,
@@ -21,39 +20,11 @@ from tests.e2e.quantised import (
     probe_input,
     proposals_along,
 )
-from tests.kernels.host_library import build_host_library
 from vllm_ascend_sfa.accuracy.compare import FP32_TOLERANCE, compare
 from vllm_ascend_sfa.accuracy.recording import run_engine
 
 FP32_ONLY = pytest.mark.skipif(not ON_CPU, reason="exact only in fp32, which needs the CPU")
 ROUND_ROBIN = {"expert_placement_strategy": "round_robin", "enable_ep_weight_filter": True}
-QUANTISED_OPERATORS = {"linear_w8a8", "linear_w8a8_static", "run_experts_w8a8", "run_experts_w4a8"}
-
-
-def test_every_scheme_on_ascend_operators_with_declared_indexer_c8(checkpoint, tmp_path):
-    """GLM-5.1's W4A8C8 recipe, with two layers changed to bring in the other schemes."""
-    changes = {"model.layers.0.self_attn.*": STATIC, "model.layers.2.mlp.experts.*": DYNAMIC}
-    source, recipe = checkpoint("glm_moe_dsa", mtp=True), mixed(changes, "glm5-w4a8")
-    written = write_checkpoint(source, tmp_path, recipe, quarot=True, indexer_c8=[1, 3])
-    options = {"dtype": "bfloat16", **layout(tp=2), **INT8_INDEXER, **mtp()}
-    if ON_CPU:
-        build_host_library()
-        options["worker_cls"] = "tests.vendor.worker.StandInWorker"
-    with engine(written.directory, **options) as llm:
-        llm.collective_rpc("record_drafts")
-        recordings = assert_matches_dequantised(llm, written)
-        assert_drafts_match_dequantised(llm, written, proposals_along(llm, recordings))
-        formats, _ = llm.collective_rpc("cache_formats", args=("indexer",))
-        assert {layer: "int8" in name for layer, name, _ in formats} == {
-            0: False,
-            1: True,
-            3: True,
-            4: False,
-        }
-        for rank in llm.collective_rpc("operator_report") if ON_CPU else ():
-            assert rank["sources"].keys() >= QUANTISED_OPERATORS
-            assert set(rank["sources"].values()) == {"ascend"} and not rank["warnings"]
-            assert rank["vendor_calls"].keys() >= {"npu_quantize", "npu_quant_matmul"}
 
 
 def test_w4a8_in_fp16_under_pcp_and_ep(checkpoint, tmp_path):

@@ -47,7 +47,6 @@ class NpuDevice(Device):
         self._free_at_start: dict[int, int] = {}
 
     def prepare_environment(self, graphs: bool) -> None:
-        npu_environment.refuse_split_groups()
         if graphs:
             npu_environment.refuse_settings_that_break_graphs()
         npu_environment.prefer_expandable_segments()

@@ -27,12 +27,6 @@ def refuse_settings_that_break_graphs() -> None:
             )
 
 
-def refuse_split_groups() -> None:
-    variable = "VLLM_DISTRIBUTED_USE_SPLIT_GROUP"
-    if int(os.environ.get(variable, "0")):
-        raise ConfigurationError(variable, "vLLM builds split groups with NCCL only", "Unset it")
-
-
 def prefer_expandable_segments() -> None:
     """Prefills come in every size, and would fragment the little that the caches leave free."""
     if not any(variable in os.environ for variable in _ALLOCATOR_VARIABLES):

@@ -63,8 +63,17 @@ def uses_graphs(config: VllmConfig) -> bool:
 
 def operators_for(config: VllmConfig, layer: int | None = None) -> Operators:
     """Layers share the choice of each operator, so its probe and its warning come once."""
-    settings = current_device().chip(), forced_portable(config), uses_graphs(config)
-    return _choose(operator_shapes(config, layer), *settings)
+    return _choose(operator_shapes(config, layer), *_settings(config))
+
+
+def fallbacks(config: VllmConfig) -> dict[str, str]:
+    """Why an operator is not the device's first choice, for each one of the model that is not."""
+    chosen = ((use[0], _choose_one(*use, *_settings(config))) for use in operator_uses(config))
+    return {name: each.reason for name, each in chosen if each.reason}
+
+
+def _settings(config: VllmConfig) -> tuple[str | None, frozenset[str], bool]:
+    return current_device().chip(), forced_portable(config), uses_graphs(config)
 
 
 def operator_shapes(config: VllmConfig, layer: int | None = None) -> OperatorShapes:

@@ -59,7 +59,7 @@ def probe_operator(
     if reason := unsupported(name, shapes, chip):
         return ProbeResult(False, f"not run: {reason}")
     return _probe(
-        name, shapes, lambda: ascend_implementation(name, shapes), device, device, new_graph
+        name, shapes, lambda: ascend_implementation(name, shapes, chip), device, device, new_graph
     )
 
 

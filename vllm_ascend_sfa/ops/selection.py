@@ -51,7 +51,7 @@ def choose_operator(
     else:
         found = pool_findings([run_probes([use], chip, device, new_graph)])
         reason = found.get(use) or unsupported(name, shapes, chip)
-    chosen = _portable(name, reason) if reason else ascend_implementation(name, shapes)
+    chosen = _portable(name, reason) if reason else ascend_implementation(name, shapes, chip)
     if chosen.reason:
         level = "is portable" if chosen.source == "portable" else "takes more launches"
         logger.warning("Operator %s %s: %s.", name, level, chosen.reason)

@@ -181,7 +181,9 @@ _PARALLEL: list[SettingClass] = [
         "nnodes node_rank master_addr master_port distributed_executor_backend",
         "tests/e2e/test_nodes.py::test_dcp_spans_two_nodes",
     ),
-    Works("assigned_physical_gpu_ids", "tests/ut/device/test_npu.py::test_a_rank_finds_its_device"),
+    Works(
+        "assigned_physical_gpu_ids", "tests/npu/unit/test_device.py::test_a_rank_finds_its_device"
+    ),
     Harmless("worker_cls worker_extension_cls", _USERS_CODE),
     Harmless(
         """data_parallel_size_local data_parallel_rank data_parallel_rank_local

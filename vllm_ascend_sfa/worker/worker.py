@@ -19,6 +19,7 @@ from vllm_ascend_sfa.device import current_device
 from vllm_ascend_sfa.device.connections import connect_groups
 from vllm_ascend_sfa.indexer.layer import IndexerLayer
 from vllm_ascend_sfa.layers import register_layers
+from vllm_ascend_sfa.layers.operators import agree_on_operators, fallbacks
 from vllm_ascend_sfa.log import logger
 from vllm_ascend_sfa.paged.layer import CacheLayer
 from vllm_ascend_sfa.worker.memory import (
@@ -80,6 +81,7 @@ class AscendSFAWorker(Worker):
         self._init_workspace_and_model_runner()
         pipeline = self.model_runner.pp_handler
         connect_groups(self.device, pipeline.broadcast_group if pipeline else None)
+        agree_on_operators(self.vllm_config)
 
     def load_model(self, *, load_dummy_weights: bool = False) -> None:
         super().load_model(load_dummy_weights=load_dummy_weights)
@@ -132,6 +134,7 @@ class AscendSFAWorker(Worker):
             "device": current_device().name(self.local_rank),
             "main_cache": format_names(runner.cache_layers(AttentionLayer)),
             "indexer_cache": format_names(runner.cache_layers(IndexerLayer)),
+            "fallbacks": fallbacks(self.vllm_config),
             "graphs_captured": sum(map(len, graphs.values())),
             "graph_replays": replays.pop("target"),
             "draft_graph_replays": replays,

@@ -35,6 +35,8 @@ def fallbacks(llm):
         for rank in llm.collective_rpc("operator_report")
     )
     assert all(other == first for other in others)
+    for report in llm.collective_rpc("sfa_report"):
+        assert report["fallbacks"] == {name: reason for name, (_, reason) in first.items()}
     return first
 
 

@@ -8,7 +8,6 @@ from vllm.utils.network_utils import get_open_port
 
 from tests.dry_npu import card
 from vllm_ascend_sfa.errors import ConfigurationError
-from vllm_ascend_sfa.layers import operators
 from vllm_ascend_sfa.ops import selection
 from vllm_ascend_sfa.worker.kernels import register_runner_kernels
 from vllm_ascend_sfa.worker.worker import AscendSFAWorker
@@ -30,7 +29,6 @@ def start_rank(config, rendezvous, kills_device, rank):
         try:
             with card.refusing(*refused, then_drop_launches=kills_device):
                 worker.init_device()
-                operators.agree_on_operators(config)
         except ConfigurationError as error:
             return str(error)
         # Building the layers must leave nothing to a probe of this rank's own.

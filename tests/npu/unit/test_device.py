@@ -212,12 +212,6 @@ def test_settings_that_break_capture_are_refused_only_with_graphs(
         make_config()
 
 
-def test_split_groups_are_refused(device, monkeypatch):
-    monkeypatch.setenv("VLLM_DISTRIBUTED_USE_SPLIT_GROUP", "1")
-    with pytest.raises(ConfigurationError, match="NCCL only"):
-        device.prepare_environment(graphs=False)
-
-
 @pytest.mark.parametrize(
     ("set_by_user", "expected"),
     [

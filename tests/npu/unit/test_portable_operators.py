@@ -27,6 +27,7 @@ from vllm_ascend_sfa.device import current_device
 from vllm_ascend_sfa.indexer.metadata import AscendSFAIndexerMetadataBuilder
 from vllm_ascend_sfa.layers import register_layers
 from vllm_ascend_sfa.layers.mla import SparseMLA
+from vllm_ascend_sfa.ops.ascend import ascend_implementation
 from vllm_ascend_sfa.ops.contract import Routing
 from vllm_ascend_sfa.ops.merge import merge_partials
 from vllm_ascend_sfa.ops.portable import PORTABLE
@@ -104,6 +105,17 @@ def test_every_operator(name, dtype):
 def test_fp8_caches_on_a_950(name):
     with card.posing_as("950"):
         assert_same_on_both_devices(name, SHAPES["fp8"], ["950"])
+
+
+@pytest.mark.parametrize(("chip", "dtype"), [("A2", "float32"), ("950", "float16")])
+def test_the_vendors_indexer_gets_fp32_head_weights_where_it_takes_them(chip, dtype):
+    (case,) = probe_cases("select_topk", SHAPES["fp16"], NPU)
+    query, weights, *others = case.arguments
+    with card.posing_as(chip), only_on_the_ai_core([chip]) as calls:
+        ascend_implementation("select_topk", SHAPES["fp16"], chip).run(
+            query, weights.float(), *others
+        )
+    assert [call.tensors[2].dtype for call in calls if call.kernel == "LightningIndexer"] == [dtype]
 
 
 @pytest.mark.parametrize("window", [10, 30], ids=["within the top-k", "beyond it"])

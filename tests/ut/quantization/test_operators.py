@@ -7,14 +7,11 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch.testing import assert_close
-from torch.utils._pytree import tree_map_only
 
 from tests.checkpoints import DYNAMIC, FP8, INT4, STATIC, Calibration, quantise, round_per_token
-from tests.ut.ops.ascend.calls import CPU, SMALL, arguments_of, choose_operators
-from tests.ut.test_device_tensors import OnDevice
+from tests.ut.ops.ascend.calls import CPU, SMALL, choose_operators
 from tests.vendor import vendor_operators
 from tests.vendor.session import STAND_INS
-from vllm_ascend_sfa.ops.portable import PORTABLE
 from vllm_ascend_sfa.ops.selection import portable_operators
 from vllm_ascend_sfa.ops.weights import unpack_int4
 from vllm_ascend_sfa.quantization.fp8 import widen
@@ -167,27 +164,6 @@ def test_fp8_blocks_widen_exactly_and_requantise_within_half_a_step():
     layer.place(0, Share(1, 2, of_inputs=True), tensors)
     error = layer.values * layer.scales[:, None] - weight.chunk(2, 1)[1]
     assert (error.abs().amax(1) <= weight.abs().amax(1) / 254 * 1.0001).all()
-
-
-@pytest.mark.parametrize("name", NAMES)
-def test_the_portable_operators_obey_an_npus_rules_in_a_graph(name):
-    arguments = tree_map_only(torch.Tensor, lambda each: each.to("meta"), arguments_of(name))
-    with OnDevice(in_graph=True) as rules:
-        PORTABLE[name](*arguments)
-    assert rules.launched & {"mm", "bmm"}
-
-
-def test_loading_launches_only_kernels_that_an_npu_has():
-    with torch.device("meta"):
-        stacks = {
-            FP8: Int8Stack(1, 1, 32, 64, torch.half),
-            INT4: Int4Stack(1, 1, 32, 64, torch.half),
-        }
-    for scheme, stack in stacks.items():
-        tensors = quantise(scheme, "up_proj", matrix(32, 64))[0]
-        with OnDevice() as rules:
-            stack.place(0, 0, WHOLE, tensors)
-        assert "copy_" in rules.launched
 
 
 def test_a_4_bit_product_that_misreads_its_scales_falls_back(monkeypatch):

@@ -2,6 +2,7 @@
 
 import importlib
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from vllm_ascend_sfa.cache.formats import FP8
@@ -44,9 +45,11 @@ KERNELS: dict[str, Callable[..., Any]] = {
 }
 
 
-def ascend_implementation(name: str, shapes: OperatorShapes) -> Implementation:
+def ascend_implementation(name: str, shapes: OperatorShapes, chip: str) -> Implementation:
     """Our kernel where there is one, and otherwise stock operators."""
     importlib.import_module("torch_npu")  # defines torch.ops.npu
+    if name == "select_topk" and chip == "950":
+        return Implementation("ascend", partial(STOCK[name], takes_fp32_weights=False))
     if name not in KERNELS:
         return Implementation("ascend", STOCK[name])
     is_fp8 = shapes.c8_dtype(name) == FP8

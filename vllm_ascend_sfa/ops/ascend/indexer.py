@@ -24,13 +24,16 @@ def select_topk(
     out: Tensor,
     runs: Sequence[QueryRun],
     context_bounds: Sequence[int],
+    takes_fp32_weights: bool = True,
 ) -> None:
     if not out.numel():
         return
+    if weights.dtype != torch.float32 or not takes_fp32_weights:
+        weights = weights.to(query.dtype)
     picks, _ = torch.ops.npu.npu_lightning_indexer(
         query.contiguous(),
         cache[0].unsqueeze(2),
-        weights.to(query.dtype).contiguous(),
+        weights.contiguous(),
         **_paged_arguments(batch, out),
     )
     _store(picks, batch, out)
