@@ -3,6 +3,7 @@
 import os
 import sys
 import threading
+import time
 import traceback
 
 import torch
@@ -39,6 +40,8 @@ def install():
 
     torch._C._push_on_torch_dispatch_stack(shadow)
     threading.setprofile(shadow_new_thread)
+    # vLLM's processes spin while they wait for a card, whose work here needs the same cores.
+    os.sched_yield = lambda: time.sleep(5e-4)
     # Not before a device is used, so that a test can fork one engine with them and one without.
     torch_npu.npu._lazy_call(_load_kernels)
 
