@@ -21,6 +21,9 @@ class AscendSFASpeculator(MTPSpeculator):
         for layer in model.model.layers.values():
             # The model's one plain torch linear layer, which a CPU would multiply in 16 bits.
             layer.eh_proj.forward = partial(linear, weight=layer.eh_proj.weight)
+            # In fp16 vLLM shrinks what every layer adds, and in layer 0 the residual that they add
+            # to. The draft starts a residual of its own.
+            layer.mtp_block.layer_idx = 0
         return model
 
     def init_cudagraph_manager(self, cudagraph_mode: CUDAGraphMode) -> None:

@@ -101,6 +101,7 @@ def test_bf16_caches_under_dp_ep_and_dcp_with_an_idle_rank(checkpoint):
 
 
 def test_fp16_with_a_pipeline_stage_that_starts_on_shared_topk(checkpoint, monkeypatch):
+    """The drafts also show that the draft's residual follows vLLM's scaling against overflow."""
     monkeypatch.setenv("VLLM_PP_LAYER_PARTITION", "2,2")
     with engine(checkpoint(GLM, mtp=True), dtype="float16", **layout(pp=2), **mtp()) as llm:
         assert_drafts_match_reference(llm, run_with_drafts(llm, PROMPTS))
