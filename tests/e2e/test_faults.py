@@ -153,6 +153,8 @@ def test_a_rank_killed_during_decode_ends_the_server(server):
     assert len(rest) < 599
     server.assert_ends()
     assert re.search(r"Worker proc VllmWorker-1 died unexpectedly", server.log)
+    # vLLM's own status, which docs/reliability.md warns of.
+    assert server.leader.wait() == 0
 
 
 @pytest.mark.parametrize(
