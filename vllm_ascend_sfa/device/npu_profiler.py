@@ -88,10 +88,6 @@ def _activities(config: ProfilerConfig) -> list[str]:
 
 
 def _refuse_what_cannot_be_recorded(config: ProfilerConfig) -> None:
-    if config.profiler != "torch":
-        raise ConfigurationError(
-            f"profiler {config.profiler!r} in --profiler-config", "it needs a GPU", 'Use "torch"'
-        )
     if others := [each for each in _activities(config) if each not in _ACTIVITIES]:
         raise ConfigurationError(
             "torch_profiler_activities in --profiler-config",

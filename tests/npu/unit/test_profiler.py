@@ -71,7 +71,6 @@ def test_a_session_may_override_the_options(tmp_path):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"profiler": "cuda", "torch_profiler_dir": ""}, "profiler 'cuda' in"),
         ({"torch_profiler_activities": ["CPU", "CUDA"]}, "no CUDA activity"),
         ({"torch_profiler_dir": "s3://bucket/traces"}, "cannot write to a URI"),
     ],
