@@ -40,6 +40,14 @@ def install():
 
     torch._C._push_on_torch_dispatch_stack(shadow)
     threading.setprofile(shadow_new_thread)
+    # torch switches every mode off while it prints a tensor.
+    describe = torch._tensor_str._str_intern
+
+    def describe_with_values(*args, **kwargs):
+        with shadow:
+            return describe(*args, **kwargs)
+
+    torch._tensor_str._str_intern = describe_with_values
     # vLLM's processes spin while they wait for a card, whose work here needs the same cores.
     os.sched_yield = lambda: time.sleep(5e-4)
     # Not before a device is used, so that a test can fork one engine with them and one without.

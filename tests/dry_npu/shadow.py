@@ -20,6 +20,7 @@ from tests.dry_npu.runtime import CardError, runtime
 
 _ALLOCATIONS = ("empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided")
 _NO_VALUES = ("record_stream", "set_", "resize_", "barrier", "is_pinned", "_unsafe_view")
+_NARROWED = {torch.float64: torch.float32}
 
 
 class _Kind(enum.Enum):
@@ -140,7 +141,9 @@ class Shadow(TorchDispatchMode):
             values = [values] if isinstance(values, Tensor) else _tensors_in([values])
             for index, target in targets:
                 value = values[index]
-                if value.shape != target.shape or value.dtype != target.dtype:
+                # An NPU has no fp64, and torch_npu gives fp32 in its place.
+                same_type = target.dtype in (value.dtype, _NARROWED.get(value.dtype))
+                if value.shape != target.shape or not same_type:
                     raise CardError(
                         f"{operator} gives {target.dtype}{list(target.shape)} through torch_npu, "
                         f"and {value.dtype}{list(value.shape)} on the CPU"

@@ -1,6 +1,7 @@
 """Reading a model's JSON files, however an editor has saved them."""
 
 import json
+from itertools import chain
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,8 @@ _LARGEST_LISTING_MIB = 128
 # transformers and vLLM copy a configuration many times over, value by value, so values cost time
 # however short they are. The longest real lists name about a thousand modules.
 _LARGEST_CONFIG_MIB, _MOST_CONFIG_VALUES = 1, 20_000
+# They copy by recursion.
+_DEEPEST_CONFIG = 32
 
 
 def read_object(path: str | PathLike[str]) -> dict[str, Any]:
@@ -19,7 +22,14 @@ def read_object(path: str | PathLike[str]) -> dict[str, Any]:
     content = _read(path, _LARGEST_CONFIG_MIB)
     if sum(map(content.count, b",[{")) > _MOST_CONFIG_VALUES:
         raise bad_file(str(path), f"it holds more than {_MOST_CONFIG_VALUES:,} values")
-    return _parse(path, content)
+    parsed = _parse(path, content)
+    level: list[Any] = [parsed]
+    for _ in range(_DEEPEST_CONFIG):
+        members = (each.values() if isinstance(each, dict) else each for each in level)
+        level = [each for each in chain.from_iterable(members) if isinstance(each, dict | list)]
+    if level:
+        raise bad_file(str(path), f"it is nested more than {_DEEPEST_CONFIG} deep")
+    return parsed
 
 
 def read_listing(path: str | PathLike[str]) -> dict[str, Any]:

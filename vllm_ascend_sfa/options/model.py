@@ -35,6 +35,9 @@ def read_model_config(path: str | PathLike[str]) -> dict[str, Any]:
         for key in _SHARING_DEFAULTS:
             if key in settings and settings[key] is None:
                 del settings[key]
+        # Asked for MTP, vLLM would divide by a zero here before the plugin could refuse.
+        if not settings.get("num_nextn_predict_layers"):
+            settings.pop("num_nextn_predict_layers", None)
     return settings
 
 

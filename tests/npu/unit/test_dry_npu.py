@@ -150,14 +150,15 @@ def test_a_replay_is_ordered_like_its_launches():
 def test_any_command_gets_the_chip_a_trace_and_refusals_but_no_strictness(tmp_path):
     program = (
         "import torch_npu, torch\n"
-        "print(torch.npu.get_device_name(0), torch.ones(2, device='npu').erfinv().tolist())\n"
+        "print(torch.npu.get_device_name(0), torch.arange(2.0, device='npu').erfinv())\n"
         "torch.arange(8, dtype=torch.uint8, device='npu')"
     )
     relaxed = {name: value for name, value in os.environ.items() if name != "DRY_NPU_STRICT"}
     command = [RUN, "--chip", "A2", "--trace", tmp_path / "trace", "python", "-c", program]
     environment = relaxed | {"PYTHON": sys.executable}
     result = subprocess.run(command, capture_output=True, text=True, env=environment)
-    assert (result.returncode, result.stdout) == (1, "Ascend910B1 [inf, inf]\n"), result.stderr
+    printed = "Ascend910B1 tensor([0., inf], device='npu:0')\n"
+    assert (result.returncode, result.stdout) == (1, printed), result.stderr
     assert "aclnnArange uint8[8] is refused on A2" in result.stderr
     (trace,) = tmp_path.iterdir()
     assert "eager launch aclnnErfinv float32[2] float32[2] !UNLISTED\n" in trace.read_text()

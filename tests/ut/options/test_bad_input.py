@@ -30,7 +30,7 @@ from vllm_ascend_sfa.quantization.checkpoint import Checkpoint, Fp8Blocks, Model
 from vllm_ascend_sfa.quantization.files import INDEX, weight_files
 from vllm_ascend_sfa.quantization.manifest import Manifest
 
-CONFIG = TinyModel("glm_moe_dsa").config
+CONFIG = TinyModel("glm_moe_dsa", mtp=True).config
 TEXT = json.dumps(CONFIG, indent=2)
 SEEDED = settings(derandomize=True, database=None, deadline=None, max_examples=100)
 
@@ -166,8 +166,14 @@ def test_config_json_as_people_save_it(from_file, content):
 
 @pytest.mark.parametrize(
     ("content", "cause"),
-    [(TEXT[:200], "not JSON ("), ("", "not JSON"), ("[" * 10**4, "not JSON"), ("[]", "object")],
-    ids=["cut short", "empty", "nested without end", "a list"],
+    [
+        (TEXT[:200], "not JSON ("),
+        ("", "not JSON"),
+        ("[" * 10**4, "not JSON"),
+        ('{"notes": ' + "[" * 600 + "]" * 600 + "}", "more than 32 deep"),
+        ("[]", "object"),
+    ],
+    ids=["cut short", "empty", "nested without end", "nested 600 deep", "a list"],
 )
 def test_a_damaged_config_json_is_named(from_file, content, cause):
     with refused("config.json", cause, "Use the file"):
