@@ -19,7 +19,7 @@ from tests.dry_npu.host_views import garbage_filler, host_view, on_npu, span_byt
 from tests.dry_npu.runtime import CardError, runtime
 
 _ALLOCATIONS = ("empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided")
-_NO_VALUES = ("record_stream", "set_", "resize_", "barrier", "is_pinned", "_unsafe_view")
+_NO_VALUES = ("record_stream", "set_", "barrier", "is_pinned", "_unsafe_view")
 _NARROWED = {torch.float64: torch.float32}
 
 
@@ -38,6 +38,8 @@ def _kind_of(operator) -> _Kind:
         return torch._C._dispatch_has_kernel_for_dispatch_key(operator.name(), key)
 
     name, tags = operator._opname, operator.tags
+    if name == "resize_":
+        return _Kind.ALLOCATION
     if operator.namespace == "vllm":
         return _Kind.PYTHON
     if operator.namespace == "prim":
@@ -98,10 +100,11 @@ class Shadow(TorchDispatchMode):
         if kind is _Kind.READ and _reads_data(operator, args, kwargs):
             return _read(operator, args, kwargs, inputs[0].device)
 
+        keeps_values = operator._opname == "resize_" and args[0].numel()
         result = operator(*args, **kwargs)
         if kind is not _Kind.ALLOCATION:
             self._compute(operator, args, kwargs, inputs, result)
-        elif on_npu(result) and result.numel():
+        elif on_npu(result) and result.numel() and not keeps_values:
             graphs.run_or_record(garbage_filler(result))
         return result
 
@@ -181,6 +184,11 @@ def _read(operator, args, kwargs, device):
     """torch_npu's answer would come from kernels that did nothing, so it runs only to be judged."""
     if graphs.is_recording:
         raise CardError(f"{operator} waits for device data inside a capture")
+    if "out" in kwargs:
+        functional = getattr(torch.ops.aten, operator._opname)
+        out = kwargs.pop("out")
+        answer = _read(functional, args, kwargs, device).cpu()
+        return out.resize_(answer.shape).copy_(answer)
     values = []
     graphs.run_or_record(lambda: values.append(operator(*host_view(args), **kwargs)))
     try:

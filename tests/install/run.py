@@ -102,7 +102,7 @@ def demo(tools, clone):
     loaded = "import torch, torch_npu; print(torch.__version__, torch_npu.__version__)"
     versions = on_dry_npu("python", "-c", loaded).splitlines()[-1].split()
     assert [each.partition("+")[0] for each in versions] == [OLDER_TORCH] * 2, versions
-    report = on_dry_npu("python", "examples/demo.py")
+    report = on_dry_npu("--strict", "python", "examples/demo.py", "--npu")
     assert "Ascend910" in report, report
 
 

@@ -5,7 +5,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch.overrides import TorchFunctionMode
 from vllm.utils.torch_utils import async_tensor_h2d
 from vllm.v1.worker.gpu.pcp_manager import PCPManager
 
@@ -16,16 +15,6 @@ class GatheredTokens(NamedTuple):
     rows: torch.Tensor  # a row of this rank's block table
     positions: torch.Tensor
     stored: torch.Tensor  # false for padding and for second copies
-
-
-class _Int64FillsAsSelections(TorchFunctionMode):
-    """A2 and A3 run `masked_fill_` of int64 on the AI-CPU, and `where` on the AI Core."""
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is torch.Tensor.masked_fill_ and args[0].dtype == torch.int64:
-            tensor, mask, value = args
-            return torch.where(mask, tensor.new_full((1,), value), tensor, out=tensor)
-        return func(*args, **(kwargs or {}))
 
 
 class AscendSFAPCPManager(PCPManager):
@@ -50,11 +39,6 @@ class AscendSFAPCPManager(PCPManager):
         # The scheduler pads a one-token prefill with placeholder drafts. A rank that held only
         # those would take them for a decode.
         return ~is_prefilling | last_chunk_empty | (num_scheduled_tokens <= self.decode_len)
-
-    def partition_batch(self, *args: Any, **kwargs: Any) -> Any:
-        # vLLM clears the positions of the padding in the middle of this long method.
-        with _Int64FillsAsSelections():
-            return super().partition_batch(*args, **kwargs)
 
     def prepare_draft_prefill(self, input_batch: Any, input_ids: torch.Tensor) -> None:
         """Every rank holds a batch of decodes whole, so the draft keeps its own inputs for it.

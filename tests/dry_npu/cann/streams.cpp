@@ -1,4 +1,5 @@
 // Streams and events. Work is done at once, but vector clocks tell what a card would have ordered.
+#include <algorithm>
 #include <deque>
 #include <map>
 #include <memory>
@@ -30,6 +31,8 @@ std::map<Stream, Queue> queues;
 std::map<intptr_t, Event> events;
 std::set<Stream> captured_streams;
 Clock host;
+constexpr size_t kPollsInALoop = 200;
+size_t polls_since_work = 0;
 thread_local Stream last_stream;
 thread_local std::shared_ptr<std::string> last_work;
 
@@ -74,6 +77,7 @@ int enqueue(Stream stream, const std::string& work, const std::vector<Access>& a
   Clock& clock = queues[stream].clock;
   merge(clock, host);
   ++clock[stream];
+  polls_since_work = 0;
   last_stream = stream;
   last_work = std::make_shared<std::string>(work);
   for (const Access& access : accesses) {
@@ -157,11 +161,16 @@ int aclrtSynchronizeEvent(intptr_t event) {
   return host_has_seen(events[event].clock), 0;
 }
 
-int aclrtQueryEventStatus(intptr_t event, int* complete) {
+// A card may be as slow as it likes, so an event is over only if the host has waited for it, or polls
+// it in a loop. Otherwise the allocators' polls would order streams that the program has not.
+int aclrtQueryEventStatus(intptr_t handle, int* complete) {
   const Lock lock(mutex);
   // What HCCL's watchdog thread learns orders nothing that the program does.
-  if (on_python_thread()) host_has_seen(events[event].clock);
-  return *complete = 1, 0;
+  if (!on_python_thread()) return *complete = 1, 0;
+  const Clock& clock = events[handle].clock;
+  if (++polls_since_work > kPollsInALoop) host_has_seen(clock);
+  *complete = std::all_of(clock.begin(), clock.end(), [](const auto& each) { return each.second <= host[each.first]; });
+  return 0;
 }
 int aclrtQueryEventWaitStatus(intptr_t, int* waiting) { return *waiting = 0, 0; }
 int aclrtEventElapsedTime(float* milliseconds) { return *milliseconds = 0, 0; }

@@ -121,6 +121,21 @@ def test_a_crash_of_a_portable_operator_fails_and_is_no_remedy(doctor, monkeypat
     assert (status, rows.get("remedy")) == (1, None)
 
 
+def test_a_fallback_that_a_graph_cannot_hold_fails(doctor, monkeypatch):
+    attend = PORTABLE["partial_attention"]
+
+    def attend_after_a_wait(latent, *others):
+        latent.cpu()
+        return attend(latent, *others)
+
+    monkeypatch.setitem(PORTABLE, "partial_attention", attend_after_a_wait)
+    with card.posing_as("A3", gives_lse=False):
+        status, rows = doctor()
+    assert re.match("portable +passed", rows["partial_attention_c8, fallback"])
+    assert re.match("portable +FAILED.*in a graph", rows["partial_attention, fallback"])
+    assert status == 1
+
+
 def test_a_graph_that_replays_nothing_fails_and_the_operators_still_run(doctor, monkeypatch):
     monkeypatch.setattr(NpuGraph, "replay", lambda graph, updates: None)
     status, rows = doctor()

@@ -63,6 +63,7 @@ def test_new_and_reused_memory_holds_garbage():
         assert floats.cpu().isnan().all()
         floats.zero_()
         del floats
+    assert torch.empty(0, device="npu").resize_(1024).cpu().isnan().all()
     assert (torch.empty(4, dtype=torch.int32, device="npu").cpu() > 2**30).all()
 
 
@@ -123,6 +124,24 @@ def test_two_streams_need_an_event_between_them(first, second, message):
     in_turn(lambda: side.wait_stream(main))
     in_turn(main.synchronize)
     torch_npu.npu.synchronize()
+
+
+def test_the_allocators_polls_order_nothing_but_a_polling_loop_does():
+    x, side = ones(4), torch_npu.npu.Stream()
+    for _ in range(2):
+        torch.ones(4).pin_memory().to("npu", non_blocking=True)
+    with pytest.raises(RuntimeError, match="no event between"), torch_npu.npu.stream(side):
+        x.neg()
+    done = torch_npu.npu.current_stream().record_event()
+    assert not done.query() and any(done.query() for _ in range(1000))
+    with torch_npu.npu.stream(side):
+        assert x.neg().tolist() == [-1] * 4
+
+
+def test_results_that_data_sizes_are_right():
+    x, out = torch.arange(5, device="npu"), torch.empty(0, dtype=torch.int64, device="npu")
+    assert x[x > 2].tolist() == [3, 4]
+    assert torch.nonzero(x, out=out).tolist() == out.tolist() == [[1], [2], [3], [4]]
 
 
 def test_an_event_orders_only_what_came_before_it():

@@ -31,6 +31,10 @@ def examine_operators(
             falls_back = not result.passed and needs_probe(name, shapes, chip)
             source = "portable" if why_portable or falls_back else "ascend"
             show(label, f"{source:<10}{_verdict(result)}  {why_portable or ''}".rstrip())
+            if falls_back and not result.portable_failed:
+                # So far it has only run eagerly, as the reference. Now it will serve.
+                result = probe_portable(name, shapes, device, new_graph)
+                show(f"{label}, fallback", f"{source:<10}{_verdict(result)}")
             if result.portable_failed:
                 all_checked = False
             elif not result.passed and source == "ascend":
