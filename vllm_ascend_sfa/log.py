@@ -10,6 +10,8 @@ _IRRELEVANT = {
     "torch.utils.cpp_extension": "No CUDA runtime is found",
     # This affects piecewise graphs, and only whole ones are captured.
     "vllm.config.vllm": "Auto-enabling VLLM_USE_BREAKABLE_CUDAGRAPH",
+    # Graphs are off because the user has asked for that, as with -O0.
+    "vllm.v1.worker.gpu.model_runner": "Skipping encoder and decoder CUDA graph capture",
     # Only CPU ranks lack it, and they have no device to copy to.
     "vllm.v1.worker.gpu.buffer_utils": "Pinned host memory is not available",
 }

@@ -81,6 +81,9 @@ class AscendSFAPlatform(Platform):
     def check_and_update_config(cls, vllm_config: "VllmConfig") -> None:
         graph_mode = vllm_config.compilation_config.cudagraph_mode
         _device.prepare_environment(graphs=graph_mode.has_full_cudagraphs())
+        if vllm_config.profiler_config.profiler is not None and _device.chip() is not None:
+            # An NPU's refuses what it cannot record, and takes nothing until it is started.
+            _device.new_profiler(vllm_config.profiler_config, 0)
 
     @classmethod
     def validate_request(cls, processed_inputs: Any, params: Any) -> None:

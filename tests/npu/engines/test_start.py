@@ -23,6 +23,13 @@ def test_configuring_an_engine_leaves_the_runtime_unstarted_for_the_fork(make_co
     assert os.environ.get("VLLM_WORKER_MULTIPROC_METHOD") != "spawn"
 
 
+def test_a_profile_that_an_npu_cannot_record_is_refused_before_any_rank_starts(make_config):
+    profile = {"profiler": "torch", "torch_profiler_dir": "gs://bucket/traces"}
+    with pytest.raises(ValueError, match="torch_profiler_dir in --profiler-config"):
+        make_config(dtype="bfloat16", profiler_config=profile)
+    assert not torch_npu.npu.is_initialized()
+
+
 def test_the_demo_serves_on_four_ranks_with_no_fallback_and_nothing_on_the_ai_cpu(tmp_path):
     """As `make demo-npu` runs it."""
     environment = os.environ | {"DRY_NPU_TRACE": str(tmp_path / "trace")}
