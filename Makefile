@@ -15,7 +15,6 @@ export GLOO_SOCKET_IFNAME := lo
 export VLLM_NO_USAGE_STATS := 1
 
 .PHONY: demo demo-npu test test-ut test-kernels test-npu test-e2e test-install matrix soak lint bench install
-.NOTPARALLEL:
 
 demo: install
 	"$(BIN)/python" examples/demo.py
@@ -24,7 +23,9 @@ demo-npu: install
 	@echo "This is the dry NPU, not a card: the CPU computes the values, and sets the speed."
 	$(DRY_NPU) --strict python examples/demo.py --npu
 
-test: test-ut test-kernels test-npu test-e2e
+# An engine leaves a core idle while it starts, so the other suites run beside the longest one.
+test: install
+	$(MAKE) --jobs=2 --keep-going --output-sync=line test-e2e test-ut test-kernels test-npu
 
 test-ut: install
 	"$(BIN)/python" -m pytest tests/ut -n 2 --dist loadfile
@@ -34,7 +35,7 @@ test-kernels: install
 
 # A process that has used an NPU cannot fork engines, so these are two runs.
 test-npu: install
-	$(DRY_NPU) python -m pytest tests/npu/unit -n 2 --dist loadfile
+	$(DRY_NPU) python -m pytest tests/npu/unit
 	$(DRY_NPU) python -m pytest tests/npu/engines
 
 test-e2e: install
