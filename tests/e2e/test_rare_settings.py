@@ -32,7 +32,12 @@ def test_rare_settings_leave_the_answers_as_they_are(checkpoint, monkeypatch):
     model = checkpoint(mtp=True)
     draft_counts = [(1, 1, 3), (2, 2, 1), (3, 4, 0)]
     options = {
-        **mtp(max_model_len=512, num_speculative_tokens_per_batch_size=draft_counts),
+        **mtp(
+            max_model_len=512,
+            num_speculative_tokens_per_batch_size=draft_counts,
+            draft_tensor_parallel_size=1,
+            draft_decode_context_parallel_size=1,
+        ),
         "seed": 1024,
         "hf_overrides": {"use_index_cache": True},
         "performance_mode": "interactivity",
@@ -49,7 +54,9 @@ def test_rare_settings_leave_the_answers_as_they_are(checkpoint, monkeypatch):
 
 
 @pytest.mark.skipif(not ON_CPU, reason="exact only in fp32, which needs the CPU")
-def test_the_samplers_settings_shape_what_is_sampled(checkpoint):
+def test_the_samplers_settings_shape_what_is_sampled(checkpoint, monkeypatch):
+    monkeypatch.setenv("VLLM_MAX_NUM_BAD_WORDS", "400")
+    monkeypatch.setenv("VLLM_MAX_BAD_WORDS_TOTAL_TOKENS", "4000")
     (prompt,), kept = make_prompts([200]), 30
     logits = Reference(checkpoint()).run(prompt).logprobs[-1]
     best, *allowed = logits.topk(kept + 1).indices.tolist()
@@ -59,9 +66,13 @@ def test_the_samplers_settings_shape_what_is_sampled(checkpoint):
         "max_logprobs": kept,
         "return_sampling_mask": True,
         "async_scheduling": False,
+        "enable_chunked_prefill": False,
+        "max_num_batched_tokens": 1024,
         "enforce_eager": True,
     }
-    params = SamplingParams(max_tokens=1, top_k=kept, logprobs=kept, seed=0)
+    # More than vLLM takes by default. None can end here, so none changes the answer.
+    bad_words = [f"qzqzq{number}" for number in range(150)]
+    params = SamplingParams(max_tokens=1, top_k=kept, logprobs=kept, seed=0, bad_words=bad_words)
     with engine(checkpoint(), **options) as llm:
         (answer,) = llm.generate({"prompt_token_ids": prompt}, params)[0].outputs
     assert [set(each) for each in answer.sampling_mask.token_ids] == [set(allowed)]

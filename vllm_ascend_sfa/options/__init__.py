@@ -10,7 +10,7 @@ from vllm_ascend_sfa.options.additional import (
 )
 from vllm_ascend_sfa.options.fields import ignore_fields, refuse_fields
 from vllm_ascend_sfa.options.formats import indexer_cache_format, main_cache_format
-from vllm_ascend_sfa.options.layout import check_paging, check_stages
+from vllm_ascend_sfa.options.layout import check_executor, check_paging, check_stages
 from vllm_ascend_sfa.options.model import check_model
 from vllm_ascend_sfa.options.operators import forced_portable
 from vllm_ascend_sfa.options.record import OptionRecord, option_record
@@ -41,6 +41,7 @@ def configure(config: VllmConfig) -> None:
             record.settled = True
         check_paging(config)
         check_stages(config)
+        check_executor(config)
         check_speculation(config)
         _check_layer_settings(config, record)
     _choose_graph_mode(config, record)

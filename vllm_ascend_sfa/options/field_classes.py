@@ -235,7 +235,11 @@ _PARALLEL: list[SettingClass] = [
 ]
 
 _SCHEDULING: list[SettingClass] = [
-    Works("max_num_batched_tokens max_num_seqs enable_chunked_prefill", _LAYOUTS),
+    Works("max_num_batched_tokens max_num_seqs", _LAYOUTS),
+    Works(
+        "enable_chunked_prefill",
+        "tests/e2e/test_rare_settings.py::test_the_samplers_settings_shape_what_is_sampled",
+    ),
     Works("async_scheduling async_scheduling_depth", _RARE),
     Harmless(
         """max_num_scheduled_tokens max_num_active_seqs long_prefill_token_threshold
@@ -255,7 +259,7 @@ _SCHEDULING: list[SettingClass] = [
 _SPECULATION: list[SettingClass] = [
     Section("draft_load_config"),
     Works("method num_speculative_tokens enforce_eager rejection_sample_method", _DRAFTS),
-    Works("draft_tensor_parallel_size draft_decode_context_parallel_size", _DRAFTS),
+    Works("draft_tensor_parallel_size draft_decode_context_parallel_size", _RARE),
     Works(
         "index_share_for_mtp_iteration draft_sample_method",
         "tests/e2e/test_mtp.py::test_scenario_11_later_steps_reuse_each_requests_own_topk",

@@ -1,4 +1,4 @@
-"""The block sizes and pipeline depths that can be served."""
+"""The block sizes, pipeline depths and executors that can be served."""
 
 from vllm.config import VllmConfig
 
@@ -15,6 +15,16 @@ def check_stages(config: VllmConfig) -> None:
             f"--pipeline-parallel-size {stages}",
             f"the model has only {layers} layers",
             "Use fewer stages",
+        )
+
+
+def check_executor(config: VllmConfig) -> None:
+    parallel = config.parallel_config
+    if parallel.distributed_executor_backend == "uni" and parallel.world_size > 1:
+        raise ConfigurationError(
+            "--distributed-executor-backend uni",
+            f"it starts one process, which would wait for {parallel.world_size} ranks without end",
+            "Leave it out",
         )
 
 

@@ -26,7 +26,8 @@ class _Range(NamedTuple):
 
 # Rope angles are computed from positions in fp32, which counts exactly up to here.
 _MOST_POSITIONS = 2**24
-_WIDTH, _TOKEN_ID = _Range(1, 2**20), _Range(0, 2**24, nullable=True)
+_WIDTH = _Range(1, 2**20)
+_TOKEN_ID = _Range(-1, 2**24, nullable=True)  # some files write -1 for none
 # The upper ends are far past the published models. They keep a slip of the keyboard from becoming
 # a start that runs for hours or out of memory.
 _RANGES = {
@@ -52,6 +53,7 @@ _RANGES = {
     "rope_theta": _Range(2, 1e15, whole=False, nullable=True),
 }
 _SWITCHES = ("norm_topk_prob", "indexer_rope_interleave", "index_share_for_mtp_iteration")
+_HEAD_DTYPES = ("none", "model", "half", "float16", "bfloat16", "float", "float32")
 
 # vLLM's model takes any type but the default for YaRN, and renames it.
 _YARN_NAMES = ("yarn", "deepseek_yarn")
@@ -75,6 +77,8 @@ def check_values(settings: Mapping[str, Any], file: str) -> None:
     for key in _SWITCHES:
         if settings.get(key) not in (None, True, False):
             raise bad_value(key, settings[key], "true or false", file)
+    if str(settings.get("head_dtype")).lower().removeprefix("torch.") not in _HEAD_DTYPES:
+        raise bad_value("head_dtype", settings["head_dtype"], "'model' or a float type", file)
     if not settings.get("is_causal", True):
         raise bad_value("is_causal", settings["is_causal"], "true", file)
     for key, kinds, marks in (

@@ -35,7 +35,7 @@ VARIABLE_CLASSES: list[SettingClass] = [
     ),
     Works(
         "VLLM_MAX_NUM_BAD_WORDS VLLM_MAX_BAD_WORDS_TOTAL_TOKENS",
-        "tests/e2e/test_sampling.py::test_bad_words_and_allowed_tokens",
+        "tests/e2e/test_rare_settings.py::test_the_samplers_settings_shape_what_is_sampled",
     ),
     Works("VLLM_PLUGINS VLLM_TARGET_DEVICE", "tests/ut/test_discovery.py"),
     Harmless(
@@ -67,7 +67,7 @@ VARIABLE_CLASSES: list[SettingClass] = [
     Harmless(
         """VLLM_USE_FASTOKENS VLLM_CHAT_TEMPLATE_* VLLM_API_KEY VLLM_HTTP_* VLLM_SERVER_DEV_MODE
         VLLM_KEEP_ALIVE_ON_ENGINE_DEATH VLLM_MAX_N_SEQUENCES VLLM_MAX_COMPLETION_PROMPTS
-        VLLM_MAX_STOP_* VLLM_MAX_TOKENIZE_TOKENS VLLM_USE_RUST_* VLLM_RUST_FRONTEND_PATH
+        VLLM_MAX_STOP_* VLLM_MAX_TOKENIZE_TOKENS VLLM_USE_RUST_BENCH VLLM_RUST_FRONTEND_PATH
         VLLM_V1_OUTPUT_PROC_CHUNK_SIZE VLLM_V1_USE_OUTLINES_CACHE VLLM_XGRAMMAR_CACHE_MB
         VLLM_REGEX_COMPILATION_TIMEOUT_S VLLM_DISABLE_REQUEST_ID_RANDOMIZATION VLLM_TOOL_*
         VLLM_ENFORCE_STRICT_TOOL_CALLING VLLM_BEAM_ALWAYS_CONSTRAIN_OUTPUT VLLM_ENABLE_COHERE_API
@@ -119,6 +119,10 @@ VARIABLE_CLASSES: list[SettingClass] = [
     Refused("VLLM_DCP_Q_REPLICATE VLLM_MLA_DISABLE", "this mode"),
     Refused("VLLM_DISTRIBUTED_USE_SPLIT_GROUP", "split groups, which vLLM builds with NCCL only"),
     Refused("VLLM_MOE_ROUTING_SIMULATION_STRATEGY", "made-up routing"),
+    Refused(
+        "VLLM_USE_RUST_FRONTEND",
+        "the Rust front end, which skips the checks that keep a request from ending the engine",
+    ),
     Refused("VLLM_ELASTIC_EP_SCALE_UP_LAUNCH", "elastic expert parallelism"),
     Refused("VLLM_GPU_NIC_PCIE_MAPPING VLLM_NIC_SELECTION_VARS", "choosing NICs by a GPU's bus"),
     Refused("VLLM_KV_CACHE_LAYOUT", "the layout {value}", other_than(None, "LBNHC", "NHD")),

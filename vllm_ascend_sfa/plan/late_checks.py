@@ -12,6 +12,7 @@ from vllm.entrypoints.common import cli_args
 from vllm.model_executor.model_loader import get_model_loader
 from vllm.reasoning import ReasoningParserManager
 from vllm.tokenizers import TokenizerRegistry
+from vllm.utils.hashing import get_hash_fn_by_name
 from vllm.v1.core.kv_cache_coordinator import _validate_prefix_cache_retention_interval
 from vllm.v1.core.kv_cache_planning import get_global_kv_cache_groups
 from vllm.v1.core.kv_cache_utils import resolve_kv_cache_block_sizes
@@ -115,3 +116,10 @@ def check_scheduler(config: VllmConfig, layers: list[dict[str, Any]]) -> None:
     block_size, _ = resolve_kv_cache_block_sizes(caches, config)
     interval = config.cache_config.prefix_cache_retention_interval
     _validate_prefix_cache_retention_interval(interval, block_size, caches)
+    if config.cache_config.enable_prefix_caching:
+        algorithm = config.cache_config.prefix_caching_hash_algo
+        try:
+            get_hash_fn_by_name(algorithm)(b"")
+        except ModuleNotFoundError as missing:
+            option = f"--prefix-caching-hash-algo {algorithm}"
+            raise ConfigurationError(option, str(missing).rstrip("."), "Or leave it out") from None

@@ -26,6 +26,8 @@ def host_of_eight(monkeypatch):
     """With 64 GiB each, which cost the host nothing while nothing is written to them."""
     torch_npu.npu.set_device(0)
     torch_npu.npu.empty_cache()
+    # torch_npu keeps its first answer, which later tests must find to be the usual one.
+    torch_npu.npu.get_device_properties(0)
     # torch_npu counts the devices anew only until it has started.
     monkeypatch.setattr(torch_npu.npu, "device_count", torch_npu.npu._device_count_ascend_hal)
     with patch.dict(os.environ, DRY_NPU_DEVICES="8", DRY_NPU_MIB=str(64 << 10)):

@@ -201,6 +201,12 @@ def test_what_vllms_launcher_refuses_is_refused(figures, tiny, flags, ours, vllm
         ServeSubcommand.cmd(parsed)
 
 
+def test_a_hash_whose_package_is_missing_is_refused(figures, tiny, monkeypatch):
+    monkeypatch.setattr("vllm.utils.hashing._xxhash", None)
+    error = figures(tiny, "--prefix-caching-hash-algo", "xxhash", status=2)["error"]
+    assert error.startswith("--prefix-caching-hash-algo xxhash: ")
+
+
 def test_runtime_lora_updates_need_one_api_server(figures, tiny, monkeypatch):
     monkeypatch.setenv("VLLM_ALLOW_RUNTIME_LORA_UPDATING", "1")
     assert "single API server" in figures(tiny, "-dp", 2, status=2)["error"]

@@ -153,6 +153,7 @@ def test_hints_that_would_fail_in_a_worker_are_ignored(make_config, flags, liste
     [
         ("VLLM_DCP_Q_REPLICATE", "1"),
         ("VLLM_MLA_DISABLE", "1"),
+        ("VLLM_USE_RUST_FRONTEND", "1"),
         ("VLLM_DISTRIBUTED_USE_SPLIT_GROUP", "1"),
         ("VLLM_ELASTIC_EP_SCALE_UP_LAUNCH", "1"),
         ("VLLM_MOE_ROUTING_SIMULATION_STRATEGY", "uniform_random"),
