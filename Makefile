@@ -25,7 +25,7 @@ demo-npu: install
 
 # An engine leaves a core idle while it starts, so the other suites run beside the longest one.
 test: install
-	$(MAKE) --jobs=2 --keep-going --output-sync=line test-e2e test-ut test-kernels test-npu
+	$(MAKE) --jobs=2 --keep-going --output-sync=line test-e2e test-npu test-ut test-kernels
 
 test-ut: install
 	"$(BIN)/python" -m pytest tests/ut -n 2 --dist loadfile
@@ -35,8 +35,8 @@ test-kernels: install
 
 # A process that has used an NPU cannot fork engines, so these are two runs.
 test-npu: install
-	$(DRY_NPU) python -m pytest tests/npu/unit
 	$(DRY_NPU) python -m pytest tests/npu/engines
+	$(DRY_NPU) python -m pytest tests/npu/unit
 
 test-e2e: install
 	"$(BIN)/python" -m pytest tests/e2e

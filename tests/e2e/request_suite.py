@@ -36,7 +36,7 @@ REFUSED_ROUTES = [
     ("/update_weights", {"update_info": {}}, WEIGHTS),
     ("/finish_weight_update", {"weight_version": "2"}, WEIGHTS),
     ("/weight_checker", {"action": "reset"}, WEIGHTS),
-    ("/collective_rpc", {"method": "reload_weights"}, WEIGHTS),
+    ("/collective_rpc", {"method": "reset_weights"}, WEIGHTS),
     ("/v1/load_lora_adapter", {"lora_name": "a", "lora_path": "a"}, "LoRA"),
     ("/scale_elastic_ep", {"new_data_parallel_size": 2}, "elastic expert parallelism"),
 ]

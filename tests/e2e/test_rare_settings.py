@@ -50,6 +50,9 @@ def test_rare_settings_leave_the_answers_as_they_are(checkpoint, monkeypatch):
         "enable_mfu_metrics": True,
     }
     with engine(model, **options) as llm:
+        # Weights that are rearranged at load must be so once, whether a reload has them or not.
+        llm.collective_rpc("reload_weights")
+        llm.collective_rpc("reload_weights", kwargs={"weights_iterator": []})
         assert_matches_transformers(llm, make_prompts([7, 387, 122, 250, 1]))
 
 

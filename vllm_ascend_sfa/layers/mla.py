@@ -40,6 +40,7 @@ class SparseMLA(MultiHeadLatentAttentionWrapper):
         config = get_current_vllm_config()
         self._ops = operators_for(config, extract_layer_index(prefix))
         self._parts = mla_modules
+        self._regrouped_row_sums: torch.Tensor | None = None
         self._query_rank = q_lora_rank
         self._key_width, self._value_width = qk_nope_head_dim, v_head_dim
         # vLLM's MTP model reaches for these two when draft steps share their top-k.
@@ -89,10 +90,15 @@ class SparseMLA(MultiHeadLatentAttentionWrapper):
         A checkpoint has them head by head, and a card would copy such slices before each product.
         """
         projection = self._parts.kv_b_proj
+        # vLLM calls this after every reload, also one that has left this weight as it was.
+        sums = self._regrouped_row_sums
+        if sums is not None and torch.equal(sums, projection.weight.data.sum(1)):
+            return
         by_head = projection.weight.data.view(self.mla_attn.num_heads, -1, LATENT_WIDTH)
         halves = by_head.clone().split([self._key_width, self._value_width], 1)
         for stored, half in zip(self._up_projections(), halves, strict=True):
             stored.copy_(half)
+        self._regrouped_row_sums = projection.weight.data.sum(1)
 
         def save_head_by_head(module: Any, state: dict[str, Any], prefix: str, _: Any) -> None:
             state[f"{prefix}weight"] = torch.cat(self._up_projections(), 1).flatten(0, 1)

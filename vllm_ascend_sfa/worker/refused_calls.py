@@ -30,7 +30,6 @@ _WORKER_METHODS = {
             "start_draft_weight_update",
             "update_weights",
             "finish_weight_update",
-            "reload_weights",
             "reset_weights",
         ),
         _WEIGHTS,

@@ -42,6 +42,7 @@ bool on_python_thread();
 
 // streams.cpp
 int enqueue(Stream stream, const std::string& work, const std::vector<Access>& accesses);
+void forget_last_use(Stream stream);
 int wait_on_host(const std::string& what);
 void settle(Stream stream);
 void begin_capture(Stream stream);

@@ -136,7 +136,10 @@ int aclrtMemcpyAsync(void* to, size_t, const void* from, size_t bytes, int, Stre
   if (holds(device_ranges, to)) accesses.push_back(writing(to, bytes));
   trace(work);
   if (int error = enqueue(stream, work, accesses)) return error;
-  if (!recording()) memmove(to, from, bytes);
+  if (recording()) return 0;
+  // A download that nobody reads may lose its source, as those of vLLM's silent ranks do.
+  if (accesses.size() == 1 && !accesses[0].writes) forget_last_use(stream);
+  memmove(to, from, bytes);
   return 0;
 }
 int aclrtMemcpyAsyncWithCondition(void* to, size_t limit, const void* from, size_t bytes, int kind, Stream stream) {

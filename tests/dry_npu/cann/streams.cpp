@@ -86,6 +86,11 @@ int enqueue(Stream stream, const std::string& work, const std::vector<Access>& a
   return 0;
 }
 
+void forget_last_use(Stream stream) {
+  const Lock lock(mutex);
+  if (!queues[stream].unsettled.empty()) queues[stream].unsettled.pop_back();
+}
+
 int wait_on_host(const std::string& what) {
   trace(what);
   if (capturing) return fail(kStreamCaptured, "`" + what + "` waits inside a capture");

@@ -18,41 +18,27 @@ from tests.checkpoints import write_checkpoint
 from tests.dry_npu import card
 from tests.dry_npu.calls import CHIPS
 from tests.ut import formulas
+from tests.ut.ops.ascend.calls import SMALL, SMALL_FP8
 from tests.ut.ranks import cache_layers
 from tests.ut.steps import Step, int32, randn
 from vllm_ascend_sfa.cache.batch import request_of_tokens
-from vllm_ascend_sfa.cache.formats import FP8, indexer_format
+from vllm_ascend_sfa.cache.formats import indexer_format
 from vllm_ascend_sfa.cache.layouts import ReplicatedLayout, ShardedLayout
 from vllm_ascend_sfa.device import current_device
 from vllm_ascend_sfa.indexer.metadata import AscendSFAIndexerMetadataBuilder
 from vllm_ascend_sfa.layers import register_layers
 from vllm_ascend_sfa.layers.mla import SparseMLA
 from vllm_ascend_sfa.ops.ascend import ascend_implementation
-from vllm_ascend_sfa.ops.contract import Routing
 from vllm_ascend_sfa.ops.merge import merge_partials
 from vllm_ascend_sfa.ops.portable import PORTABLE
 from vllm_ascend_sfa.ops.probe_cases import probe_cases
-from vllm_ascend_sfa.ops.shapes import OperatorShapes
 from vllm_ascend_sfa.paged.layer import cache_spec
 
 CPU, NPU = torch.device("cpu"), torch.device("npu", 0)
-INT8 = replace(
-    OperatorShapes.typical(),
-    hidden_size=64,
-    heads=2,
-    dcp_heads=4,
-    indexer_heads=8,
-    top_k=24,
-    block_size=16,
-    num_experts=16,
-    local_experts=16,
-    expert_width=64,
-    routing=Routing(top_k=4, num_groups=4, top_groups=2, renormalise=True),
-)
 SHAPES = {
-    "bf16": INT8,
-    "fp16": replace(INT8, dtype=torch.float16),
-    "fp8": replace(INT8, main_c8=FP8, indexer_c8=FP8),
+    "bf16": SMALL,
+    "fp16": replace(SMALL, dtype=torch.float16),
+    "fp8": SMALL_FP8,
 }
 # With blocks of 128, the slots of these are odd numbers that fp32 cannot hold.
 HIGH_BLOCKS = [[2**19 + 1, 2**18 + 3, 7], [5, 2**19 + 5, 2**17 + 1]]
@@ -121,7 +107,7 @@ def test_the_vendors_indexer_gets_fp32_head_weights_where_it_takes_them(chip, dt
 @pytest.mark.parametrize("window", [10, 30], ids=["within the top-k", "beyond it"])
 @pytest.mark.parametrize("name", ["select_topk", "select_topk_c8"])
 def test_selection_in_a_window(name, window):
-    assert_same_on_both_devices(name, INT8, window=window)
+    assert_same_on_both_devices(name, SMALL, window=window)
 
 
 @pytest.mark.parametrize(("tokens", "top_k"), [(1, 1), (300, 4)])

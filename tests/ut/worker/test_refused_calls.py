@@ -13,7 +13,7 @@ from vllm_ascend_sfa.errors import ConfigurationError
         ("sleep", (), "sleep mode"),
         ("sleep", (2,), "sleep mode"),
         ("release_kv_cache_memory", (), "sleep mode"),
-        ("collective_rpc", ("reload_weights",), "replacing weights"),
+        ("collective_rpc", ("update_weights",), "replacing weights"),
         ("add_lora", ("adapter",), "LoRA"),
     ],
 )
