@@ -7,6 +7,7 @@ from vllm import SamplingParams, envs
 from tests.e2e.engines import ON_CPU, assert_matches_transformers, engine, mtp
 from vllm_ascend_sfa.accuracy.recording import make_prompts
 from vllm_ascend_sfa.accuracy.reference import Reference
+from vllm_ascend_sfa.errors import ConfigurationError
 from vllm_ascend_sfa.options.classes import Ignored
 from vllm_ascend_sfa.options.variables import VARIABLE_CLASSES, variables_of
 
@@ -51,8 +52,11 @@ def test_rare_settings_leave_the_answers_as_they_are(checkpoint, monkeypatch):
     }
     with engine(model, **options) as llm:
         # Weights that are rearranged at load must be so once, whether a reload has them or not.
-        llm.collective_rpc("reload_weights")
+        llm.collective_rpc("reload_weights", kwargs={"weights_path": str(model)})
         llm.collective_rpc("reload_weights", kwargs={"weights_iterator": []})
+        for other in (checkpoint("glm_moe_dsa"), model / "absent"):
+            with pytest.raises(ConfigurationError):
+                llm.collective_rpc("reload_weights", kwargs={"weights_path": str(other)})
         assert_matches_transformers(llm, make_prompts([7, 387, 122, 250, 1]))
 
 

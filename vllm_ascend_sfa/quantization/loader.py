@@ -7,10 +7,11 @@ from pathlib import Path
 from typing import Any
 
 from torch import Tensor, nn
-from vllm.config import LoadConfig, ModelConfig
+from vllm.config import LoadConfig, ModelConfig, VllmConfig
 from vllm.model_executor.layers.fused_moe import RoutedExperts
 from vllm.model_executor.model_loader import DefaultModelLoader, register_model_loader
 from vllm.model_executor.model_loader.ep_weight_filter import should_skip_weight
+from vllm.model_executor.model_loader.weight_utils import safetensors_weights_iterator
 
 from vllm_ascend_sfa.log import logger
 from vllm_ascend_sfa.ops.matmul import linear
@@ -84,6 +85,16 @@ def float_weights(
             yield name, tensor
 
 
+def check_folder(config: VllmConfig, folder: Path) -> None:
+    """Raise what loading the target from there would. The files are mapped, and not read."""
+    text_config = config.model_config.hf_text_config
+    manifest = Manifest(text_config, _checkpoint_of(config), False)
+    files = [str(path) for path in weight_files(folder)]
+    stream = safetensors_weights_iterator(files, False, "lazy")
+    for _ in checked(stream, manifest, text_config, False, lambda name: False):
+        pass
+
+
 def placements_of(model: nn.Module) -> dict[str, Placement]:
     """How to store each quantised matrix of which this rank holds a part, by its name on disk."""
     placements: dict[str, Placement] = {}
@@ -99,8 +110,8 @@ def keeps_draft_head(checkpoint: Checkpoint, config: Any) -> bool:
     return checkpoint.declared(head) is not None
 
 
-def _checkpoint_of(model: Any) -> Checkpoint:
-    return model.quant_config.checkpoint if model.quant_config else Checkpoint()
+def _checkpoint_of(owner: Any) -> Checkpoint:
+    return owner.quant_config.checkpoint if owner.quant_config else Checkpoint()
 
 
 def _served_parameters(model: Any) -> dict[str, Tensor]:

@@ -1,4 +1,4 @@
-"""Calls into a running engine that need a feature which the plugin lacks.
+"""Calls into a running engine that need a feature which the plugin lacks, or that would break it.
 
 They are refused in the caller's process. By the time that a worker could refuse, vLLM has paused
 the scheduler or dropped the prefix cache. It also stops reading at the first worker's error, and
@@ -7,6 +7,7 @@ would take the other workers' errors for their answers to the next call.
 
 from collections.abc import Callable
 from functools import wraps
+from pathlib import Path
 from typing import Any
 
 from vllm_ascend_sfa.errors import ConfigurationError
@@ -50,14 +51,32 @@ def _always(call: str, missing: tuple[str, str]) -> Guard:
     return refuse
 
 
-def _check_sleep(level: int = 1, *args: Any, **kwargs: Any) -> None:
+def _check_sleep(engine: Any, level: int = 1, *args: Any, **kwargs: Any) -> None:
     if level > 0:
         raise _refusal(f"sleep at level {level}", *_SLEEP)
 
 
-def _check_worker_method(method: object, *args: Any, **kwargs: Any) -> None:
+def _check_worker_method(
+    engine: Any, method: object, timeout: object = None, args: Any = (), kwargs: Any = None
+) -> None:
     if isinstance(method, str) and method in _WORKER_METHODS:
         raise _refusal(method, *_WORKER_METHODS[method])
+    if method == "reload_weights":
+        _check_reload(engine.vllm_config, *args, **kwargs or {})
+
+
+def _check_reload(
+    config: Any,
+    weights_iterator: object = None,
+    weights_path: str | None = None,
+    is_checkpoint_format: bool = True,
+) -> None:
+    """A load that fails half way leaves the ranks with no model."""
+    from vllm_ascend_sfa.quantization.loader import check_folder
+
+    # Anything else is the name of a model on a hub.
+    if weights_path and ((folder := Path(weights_path)).is_absolute() or folder.is_dir()):
+        check_folder(config, folder)
 
 
 def _guards_of(engine: str) -> dict[str, Guard]:
@@ -84,7 +103,7 @@ GUARDS = {
 def guarded(method: Callable[..., Any], guard: Guard) -> Callable[..., Any]:
     @wraps(method)
     def call(engine: Any, *args: Any, **kwargs: Any) -> Any:
-        guard(*args, **kwargs)
+        guard(engine, *args, **kwargs)
         return method(engine, *args, **kwargs)
 
     return call
