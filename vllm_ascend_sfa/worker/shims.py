@@ -95,6 +95,8 @@ def replacements(device: Device) -> Mapping[str, Any]:
         "vllm.model_executor.layers.utils.default_unquantized_gemm": _unquantised_gemm,
         # Under VLLM_BATCH_INVARIANT, vLLM would put Triton kernels behind torch's operators.
         "vllm.model_executor.determinism.batch_invariant.init_batch_invariance": lambda: None,
+        # It warms up only GPU kernels, and for that imports other models, which need torchvision.
+        "vllm.v1.worker.gpu_worker.kernel_warmup": lambda worker, process_local_only=False: None,
     }
 
 

@@ -37,6 +37,7 @@ SHIMS = {
     "vllm.v1.worker.gpu.buffer_utils.is_uva_available",
     "vllm.model_executor.layers.utils.default_unquantized_gemm",
     "vllm.model_executor.determinism.batch_invariant.init_batch_invariance",
+    "vllm.v1.worker.gpu_worker.kernel_warmup",
 }
 
 
