@@ -23,8 +23,8 @@ from benchmarks.measure import Figure
 from tests.checkpoints import write_checkpoint
 from tests.e2e.engines import INT8_CACHES, assert_matches_transformers, engine, layout
 from tests.e2e.quantised import assert_matches_dequantised
-from vllm_ascend_sfa.accuracy.recording import make_prompts
-from vllm_ascend_sfa.accuracy.tiny_model import TinyModel
+from vllm_ascend_sfa.tools.comparison.recording import make_prompts
+from vllm_ascend_sfa.tools.tiny_model.model import TinyModel
 
 SHORT_CONTEXT, DECODE_CONTEXT, DECODE_STEPS = 256, 3968, 100
 ROUNDS = 5

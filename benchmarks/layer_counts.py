@@ -29,11 +29,11 @@ from benchmarks.counting import Work
 from benchmarks.steps import Load
 from tests.vendor import vendor_operators
 from vllm_ascend_sfa.attention.layer import AttentionLayer
+from vllm_ascend_sfa.cache.layer import CacheLayer
 from vllm_ascend_sfa.device import current_device
 from vllm_ascend_sfa.layers import register_layers
-from vllm_ascend_sfa.paged.layer import CacheLayer
-from vllm_ascend_sfa.plan.stages import GroupShape
-from vllm_ascend_sfa.worker.shims import planning_shims
+from vllm_ascend_sfa.runner.shims import planning_shims
+from vllm_ascend_sfa.tools.plan.stages import GroupShape
 
 META = torch.device("meta")
 RANKS, REQUESTS, CONTEXT = 16, 32, 8192

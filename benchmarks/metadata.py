@@ -20,9 +20,9 @@ from benchmarks.counting import Work
 from benchmarks.steps import BLOCK_SIZE, Load, host_tensors
 from vllm_ascend_sfa.attention.metadata import AscendSFAMetadataBuilder
 from vllm_ascend_sfa.cache.formats import indexer_format, main_format
+from vllm_ascend_sfa.cache.layer import cache_spec
 from vllm_ascend_sfa.cache.layouts import ReplicatedLayout, ShardedLayout
 from vllm_ascend_sfa.indexer.metadata import AscendSFAIndexerMetadataBuilder
-from vllm_ascend_sfa.paged.layer import cache_spec
 
 CPU = torch.device("cpu")
 LOADS = [

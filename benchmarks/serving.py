@@ -10,7 +10,7 @@ sys.path[0] = str(Path(__file__).resolve().parents[1])
 
 import tests.conftest  # noqa: F401  (keeps the server and the client on loopback)
 from tests.servers import serve
-from vllm_ascend_sfa.accuracy.tiny_model import TinyModel
+from vllm_ascend_sfa.tools.tiny_model.model import TinyModel
 
 ENGINE = {"dtype": "bfloat16", "max_model_len": 2048, "max_num_seqs": 4}
 CLIENT = {

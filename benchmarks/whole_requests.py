@@ -17,9 +17,9 @@ import torch
 
 from benchmarks import measure
 from tests.e2e.engines import engine, judge
-from vllm_ascend_sfa.accuracy.recording import make_prompts, run_engine
-from vllm_ascend_sfa.accuracy.reference import load_model
-from vllm_ascend_sfa.accuracy.tiny_model import TinyModel
+from vllm_ascend_sfa.tools.comparison.recording import make_prompts, run_engine
+from vllm_ascend_sfa.tools.reference.logprobs import load_model
+from vllm_ascend_sfa.tools.tiny_model.model import TinyModel
 
 REQUESTS, INPUT_TOKENS, OUTPUT_TOKENS = 4, 2048, 64
 

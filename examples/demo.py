@@ -14,11 +14,11 @@ from pathlib import Path
 
 import openai
 
-from vllm_ascend_sfa.accuracy.lookup import LINKS, LookupModel, Question, make_questions
-from vllm_ascend_sfa.accuracy.processes import LOCAL_ENVIRONMENT, exit_on_termination, process_group
-from vllm_ascend_sfa.accuracy.report import verdict
-from vllm_ascend_sfa.accuracy.tiny_model import TinyModel
 from vllm_ascend_sfa.discovery import DEVICE_VARIABLE
+from vllm_ascend_sfa.tools.comparison.report import verdict
+from vllm_ascend_sfa.tools.processes import LOCAL_ENVIRONMENT, exit_on_termination, process_group
+from vllm_ascend_sfa.tools.tiny_model.lookup import LINKS, LookupModel, Question, make_questions
+from vllm_ascend_sfa.tools.tiny_model.model import TinyModel
 
 MODEL_NAME = "tiny-deepseek-v3.2"
 ENGINE_FLAGS = [

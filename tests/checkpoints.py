@@ -15,9 +15,9 @@ import torch.nn.functional as F
 from safetensors.torch import load_file, save_file
 from torch.overrides import TorchFunctionMode
 
-from vllm_ascend_sfa.accuracy.compare import compare_with_rounding
-from vllm_ascend_sfa.accuracy.reference import Reference
-from vllm_ascend_sfa.accuracy.tiny_model import MTP_FILE
+from vllm_ascend_sfa.tools.comparison.compare import compare_with_rounding
+from vllm_ascend_sfa.tools.reference.logprobs import Reference
+from vllm_ascend_sfa.tools.tiny_model.model import MTP_FILE
 
 DESCRIPTION = "quant_model_description.json"
 FLOAT, STATIC, DYNAMIC, INT4, FP8 = "FLOAT", "W8A8", "W8A8_DYNAMIC", "W4A8_DYNAMIC", "FP8"

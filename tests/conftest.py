@@ -31,7 +31,7 @@ def pytest_collection():
 @pytest.fixture(scope="session")
 def checkpoint(tmp_path_factory):
     """checkpoint(architecture, **recipe) -> the directory of that TinyModel, written once."""
-    from vllm_ascend_sfa.accuracy.tiny_model import TinyModel
+    from vllm_ascend_sfa.tools.tiny_model.model import TinyModel
 
     @cache
     def write(model):

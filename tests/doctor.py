@@ -2,7 +2,7 @@
 
 import re
 
-from vllm_ascend_sfa.cli import main
+from vllm_ascend_sfa.tools import main
 
 
 def run_doctor(capsys, *flags):

@@ -13,7 +13,7 @@ from pathlib import Path
 import psutil
 
 from tests import dry_npu
-from vllm_ascend_sfa.accuracy.processes import process_group
+from vllm_ascend_sfa.tools.processes import process_group
 
 ROOT = Path(__file__).parents[1]
 START_SECONDS = 300

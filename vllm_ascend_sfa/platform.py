@@ -37,15 +37,15 @@ class AscendSFAPlatform(Platform):
 
     @classmethod
     def register_triton_kernel_overrides(cls) -> None:
-        from vllm_ascend_sfa.worker.kernels import register_runner_kernels
+        from vllm_ascend_sfa.runner.replacements import register_runner_kernels
 
         register_runner_kernels()
 
     @classmethod
     def pre_register_and_update(cls, parser: Any = None) -> None:
-        from vllm_ascend_sfa.options.formats import register_int8_cache_dtype
-        from vllm_ascend_sfa.quantization.config import register_quantization
-        from vllm_ascend_sfa.worker.shims import install_option_shims, install_shared_core_shims
+        from vllm_ascend_sfa.checkpoint.config import register_quantization
+        from vllm_ascend_sfa.runner.shims import install_option_shims, install_shared_core_shims
+        from vllm_ascend_sfa.settings.formats import register_int8_cache_dtype
 
         register_int8_cache_dtype()
         register_quantization()
@@ -55,7 +55,7 @@ class AscendSFAPlatform(Platform):
 
     @classmethod
     def validate_environ(cls, hard_fail: bool) -> None:
-        from vllm_ascend_sfa.options.variables import refuse_the_old_runner, vllm_ascend_variables
+        from vllm_ascend_sfa.settings.variables import refuse_the_old_runner, vllm_ascend_variables
 
         refuse_the_old_runner()
         # vLLM takes every VLLM_* variable that it does not know for a typing error.
@@ -68,8 +68,8 @@ class AscendSFAPlatform(Platform):
 
     @classmethod
     def apply_config_platform_defaults(cls, vllm_config: "VllmConfig") -> None:
-        from vllm_ascend_sfa.options import configure
-        from vllm_ascend_sfa.quantization.config import find_checkpoint, settle_checkpoint
+        from vllm_ascend_sfa.checkpoint.config import find_checkpoint, settle_checkpoint
+        from vllm_ascend_sfa.settings import configure
 
         if vllm_config.model_config is not None:
             find_checkpoint(vllm_config)
@@ -87,7 +87,7 @@ class AscendSFAPlatform(Platform):
 
     @classmethod
     def validate_request(cls, processed_inputs: Any, params: Any) -> None:
-        from vllm_ascend_sfa.worker.kernels.limits import check_sampling_limits
+        from vllm_ascend_sfa.runner.sampling.limits import check_sampling_limits
 
         check_sampling_limits(params)
 
@@ -123,7 +123,7 @@ class AscendSFAPlatform(Platform):
 
     @classmethod
     def get_kv_cache_config_builder_cls(cls, vllm_config: "VllmConfig") -> str:
-        return "vllm_ascend_sfa.paged.planning.CachePlanner"
+        return "vllm_ascend_sfa.cache.placement.CachePlanner"
 
     @classmethod
     def support_hybrid_kv_cache(cls) -> bool:

@@ -9,11 +9,11 @@ import torch.nn.functional as F
 from safetensors.torch import load_file
 from transformers import DynamicCache
 
-from vllm_ascend_sfa.accuracy.precision import FULL_PRECISION
-from vllm_ascend_sfa.accuracy.reference import load_model
-from vllm_ascend_sfa.accuracy.rounding import Fp32Accumulation, add_cache_rounding
-from vllm_ascend_sfa.accuracy.tiny_model import MTP_FILE
-from vllm_ascend_sfa.accuracy.windows import add_windows
+from vllm_ascend_sfa.tools.reference.logprobs import load_model
+from vllm_ascend_sfa.tools.reference.precision import FULL_PRECISION
+from vllm_ascend_sfa.tools.reference.rounding import Fp32Accumulation, add_cache_rounding
+from vllm_ascend_sfa.tools.reference.windows import add_windows
+from vllm_ascend_sfa.tools.tiny_model.model import MTP_FILE
 
 _CHUNK_TOKENS = 128
 

@@ -6,7 +6,7 @@ import torch
 
 from tests.e2e.draft_reference import DraftReference
 from tests.e2e.engines import DRAFT_STEPS, assert_matches_transformers, config_of
-from vllm_ascend_sfa.accuracy.precision import Precision
+from vllm_ascend_sfa.tools.reference.precision import Precision
 
 
 class DraftRun(NamedTuple):

@@ -15,13 +15,13 @@ import vllm.v1.executor.multiproc_executor  # noqa: F401
 from vllm import LLM
 from vllm.platforms import current_platform
 
-import vllm_ascend_sfa.worker.worker  # noqa: F401
+import vllm_ascend_sfa.runner.worker  # noqa: F401
 from tests import dry_npu
 from tests.e2e.data_parallel import DataParallelLLM
-from vllm_ascend_sfa.accuracy import compare as comparison
-from vllm_ascend_sfa.accuracy.precision import Precision
-from vllm_ascend_sfa.accuracy.recording import make_prompts, prompt_lengths, run_engine
-from vllm_ascend_sfa.accuracy.reference import Reference
+from vllm_ascend_sfa.tools.comparison import compare as comparison
+from vllm_ascend_sfa.tools.comparison.recording import make_prompts, prompt_lengths, run_engine
+from vllm_ascend_sfa.tools.reference.logprobs import Reference
+from vllm_ascend_sfa.tools.reference.precision import Precision
 
 current_platform.register_triton_kernel_overrides()
 # Each worker collects garbage several times as it starts and ends, and takes seconds to go over

@@ -8,8 +8,8 @@ from vllm.v1.core.kv_cache_utils import KVCacheBlockCopy
 from vllm.v1.worker.utils import copy_kv_cache_blocks_inplace
 
 from tests.e2e.probes import WorkerProbes
-from vllm_ascend_sfa.paged.layer import CacheLayer
-from vllm_ascend_sfa.worker.worker import AscendSFAWorker
+from vllm_ascend_sfa.cache.layer import CacheLayer
+from vllm_ascend_sfa.runner.worker import AscendSFAWorker
 
 DISK_FAULT = "the disk of rank 1 went away"
 

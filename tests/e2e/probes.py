@@ -12,12 +12,12 @@ from vllm.distributed.parallel_state import get_dp_group
 from benchmarks.counting import Work
 from tests.dry_npu.probes import LaunchProbes
 from vllm_ascend_sfa.attention.layer import AttentionLayer
+from vllm_ascend_sfa.cache.layer import CacheLayer
 from vllm_ascend_sfa.device import current_device
 from vllm_ascend_sfa.device.kernel_mode import storages_of
 from vllm_ascend_sfa.indexer.layer import IndexerLayer
 from vllm_ascend_sfa.indexer.metadata import AscendSFAIndexerMetadataBuilder
 from vllm_ascend_sfa.ops.contract import Operators
-from vllm_ascend_sfa.paged.layer import CacheLayer
 
 _KINDS = {"main": AttentionLayer, "indexer": IndexerLayer}
 # Every float type reads all ones as NaN, and so do the int8 caches, through their scales.

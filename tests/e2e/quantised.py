@@ -10,10 +10,10 @@ from vllm.model_executor.layers.linear import RowParallelLinear
 from tests.e2e.draft_reference import DraftReference
 from tests.e2e.engines import DRAFT_STEPS, replays, standard_prompts
 from tests.e2e.probes import WorkerProbes
-from vllm_ascend_sfa.accuracy.compare import FP32_TOLERANCE, ROUNDING_ALLOWANCE
-from vllm_ascend_sfa.accuracy.precision import Precision
-from vllm_ascend_sfa.accuracy.recording import run_engine
-from vllm_ascend_sfa.accuracy.tiny_model import MTP_FILE
+from vllm_ascend_sfa.tools.comparison.compare import FP32_TOLERANCE, ROUNDING_ALLOWANCE
+from vllm_ascend_sfa.tools.comparison.recording import run_engine
+from vllm_ascend_sfa.tools.reference.precision import Precision
+from vllm_ascend_sfa.tools.tiny_model.model import MTP_FILE
 
 PROBES = {"worker_extension_cls": "tests.e2e.quantised.LayerProbes"}
 

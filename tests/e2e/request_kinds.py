@@ -11,8 +11,8 @@ from collections import Counter
 import jsonschema
 
 from tests.servers import greedy
-from vllm_ascend_sfa.accuracy.recording import Recording, make_prompts
-from vllm_ascend_sfa.accuracy.tiny_tokenizer import EOS_TOKEN_ID, build_tokenizer
+from vllm_ascend_sfa.tools.comparison.recording import Recording, make_prompts
+from vllm_ascend_sfa.tools.tiny_model.tokenizer import EOS_TOKEN_ID, build_tokenizer
 
 TOKENIZER = build_tokenizer()
 # Both are past the top-k, and past one block on each of two DCP ranks.

@@ -8,8 +8,8 @@ import pytest
 from tests.e2e.engines import ON_CPU, engine_args, layout, mtp
 from tests.e2e.request_kinds import KINDS, PROMPT
 from tests.servers import serve, tokens_of
-from vllm_ascend_sfa.accuracy.compare import compare
-from vllm_ascend_sfa.accuracy.precision import Precision
+from vllm_ascend_sfa.tools.comparison.compare import compare
+from vllm_ascend_sfa.tools.reference.precision import Precision
 
 SEATS = 8
 ENGINE_ARGS = layout(tp=2, dcp=2) | mtp(num_speculative_tokens=2)

@@ -15,8 +15,8 @@ from tests.e2e.engines import (
     mtp,
     standard_prompts,
 )
-from vllm_ascend_sfa.accuracy.recording import run_engine
 from vllm_ascend_sfa.device import current_device
+from vllm_ascend_sfa.tools.comparison.recording import run_engine
 
 
 def _formats(llm, kind):

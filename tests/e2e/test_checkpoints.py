@@ -20,8 +20,8 @@ from tests.e2e.quantised import (
     probe_input,
     proposals_along,
 )
-from vllm_ascend_sfa.accuracy.compare import FP32_TOLERANCE, compare
-from vllm_ascend_sfa.accuracy.recording import run_engine
+from vllm_ascend_sfa.tools.comparison.compare import FP32_TOLERANCE, compare
+from vllm_ascend_sfa.tools.comparison.recording import run_engine
 
 FP32_ONLY = pytest.mark.skipif(not ON_CPU, reason="exact only in fp32, which needs the CPU")
 ROUND_ROBIN = {"expert_placement_strategy": "round_robin", "enable_ep_weight_filter": True}

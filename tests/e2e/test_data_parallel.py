@@ -5,7 +5,7 @@ from vllm import SamplingParams
 
 from tests.e2e.drafts import assert_drafts_match_reference, draft_replays, run_with_drafts
 from tests.e2e.engines import assert_matches_transformers, engine, layout, mtp, replays
-from vllm_ascend_sfa.accuracy.recording import make_prompts
+from vllm_ascend_sfa.tools.comparison.recording import make_prompts
 
 LAYOUTS = {
     "dp2-ep": layout(dp=2, ep=True),

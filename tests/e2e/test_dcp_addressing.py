@@ -4,7 +4,7 @@ import pytest
 from vllm import SamplingParams
 
 from tests.e2e.engines import TOP_K, assert_matches_transformers, engine, judge, layout
-from vllm_ascend_sfa.accuracy.recording import make_prompts, run_engine
+from vllm_ascend_sfa.tools.comparison.recording import make_prompts, run_engine
 
 ONE_TOKEN = SamplingParams(max_tokens=1, temperature=0)
 

@@ -18,9 +18,9 @@ from tests.e2e.engines import ON_CPU, config_of, engine, engine_args, layout, mt
 from tests.e2e.probes import WorkerProbes
 from tests.launch import CONFIGS, EXAMPLES, script_arguments
 from tests.servers import quick_start
-from vllm_ascend_sfa.accuracy.processes import process_group
-from vllm_ascend_sfa.plan.output import as_json, as_text
-from vllm_ascend_sfa.plan.sizing import make_plan
+from vllm_ascend_sfa.tools.plan.output import as_json, as_text
+from vllm_ascend_sfa.tools.plan.sizing import make_plan
+from vllm_ascend_sfa.tools.processes import process_group
 
 ROWS_SHARED_WITH_PLAN = ("layout", "main cache", "indexer cache", "bytes per token", "weights")
 ROWS_SHARED_WITH_PLAN += ("capacity", "graph mode", "translated", "ignored", "note")

@@ -14,7 +14,7 @@ from safetensors.torch import load_file, save_file
 from tests.e2e.engines import INT8_CACHES, engine_args, layout
 from tests.e2e.fault_probes import DISK_FAULT
 from tests.servers import END_SECONDS, START_SECONDS, greedy, serve, tokens_of, wait_for
-from vllm_ascend_sfa.accuracy.lookup import LookupModel, make_questions
+from vllm_ascend_sfa.tools.tiny_model.lookup import LookupModel, make_questions
 
 NAN_TOKEN = 300
 ENGINE_ARGS = layout(tp=2, dcp=2) | INT8_CACHES

@@ -15,7 +15,7 @@ from tests.e2e.engines import (
     layout,
     replays,
 )
-from vllm_ascend_sfa.accuracy.recording import make_prompts, prompt_lengths
+from vllm_ascend_sfa.tools.comparison.recording import make_prompts, prompt_lengths
 
 PROMPTS = make_prompts(prompt_lengths(dcp_size=4))
 

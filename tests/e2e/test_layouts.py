@@ -11,7 +11,7 @@ from tests.e2e.engines import (
     replays,
     standard_prompts,
 )
-from vllm_ascend_sfa.accuracy.recording import NEW_TOKENS, make_prompts, run_engine
+from vllm_ascend_sfa.tools.comparison.recording import NEW_TOKENS, make_prompts, run_engine
 
 V32, GLM = "deepseek_v32", "glm_moe_dsa"
 LAYOUTS = {

@@ -3,8 +3,8 @@
 import pytest
 
 from tests.e2e.engines import INT8_CACHES, TOP_K, engine, layout
-from vllm_ascend_sfa.accuracy.lookup import LookupModel, make_questions, score
-from vllm_ascend_sfa.accuracy.recording import run_engine
+from vllm_ascend_sfa.tools.comparison.recording import run_engine
+from vllm_ascend_sfa.tools.tiny_model.lookup import LookupModel, make_questions, score
 
 
 @pytest.fixture(scope="module")

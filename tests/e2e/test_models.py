@@ -15,10 +15,10 @@ from tests.e2e.engines import (
     mtp,
     replays,
 )
-from vllm_ascend_sfa.accuracy.recording import make_prompts, run_engine
-from vllm_ascend_sfa.accuracy.reference import Reference
 from vllm_ascend_sfa.device.cpu_memory import shared_budget
-from vllm_ascend_sfa.plan.sizing import make_plan
+from vllm_ascend_sfa.tools.comparison.recording import make_prompts, run_engine
+from vllm_ascend_sfa.tools.plan.sizing import make_plan
+from vllm_ascend_sfa.tools.reference.logprobs import Reference
 
 FP32_ONLY = pytest.mark.skipif(not ON_CPU, reason="exact only in fp32, which needs the CPU")
 

@@ -8,8 +8,8 @@ from vllm import SamplingParams
 
 from tests.e2e.drafts import assert_drafts_match_reference, draft_replays, run_with_drafts
 from tests.e2e.engines import ON_CPU, config_of, engine, layout, mtp, replays
-from vllm_ascend_sfa.accuracy.recording import make_prompts
-from vllm_ascend_sfa.accuracy.reference import Reference
+from vllm_ascend_sfa.tools.comparison.recording import make_prompts
+from vllm_ascend_sfa.tools.reference.logprobs import Reference
 
 # Answers cross the top-k, a rank's share of a block, and a whole block of two ranks.
 # The last joins while others decode, so the scheduler pads its one token with placeholder drafts.

@@ -14,7 +14,7 @@ from tests.e2e.engines import (
     mtp,
     replays,
 )
-from vllm_ascend_sfa.accuracy.recording import make_prompts
+from vllm_ascend_sfa.tools.comparison.recording import make_prompts
 
 
 def _caches(llm, kind):

@@ -2,7 +2,7 @@
 
 from tests.e2e.drafts import assert_drafts_match_reference, draft_replays, run_with_drafts
 from tests.e2e.engines import engine, layout, mtp
-from vllm_ascend_sfa.accuracy.recording import make_prompts
+from vllm_ascend_sfa.tools.comparison.recording import make_prompts
 
 
 def test_four_ranks_share_token_counts_that_they_do_not_divide(checkpoint):

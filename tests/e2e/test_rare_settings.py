@@ -5,11 +5,11 @@ import torch
 from vllm import SamplingParams, envs
 
 from tests.e2e.engines import ON_CPU, assert_matches_transformers, engine, mtp
-from vllm_ascend_sfa.accuracy.recording import make_prompts
-from vllm_ascend_sfa.accuracy.reference import Reference
 from vllm_ascend_sfa.errors import ConfigurationError
-from vllm_ascend_sfa.options.classes import Ignored
-from vllm_ascend_sfa.options.variables import VARIABLE_CLASSES, variables_of
+from vllm_ascend_sfa.settings.classes import Ignored
+from vllm_ascend_sfa.settings.variables import VARIABLE_CLASSES, variables_of
+from vllm_ascend_sfa.tools.comparison.recording import make_prompts
+from vllm_ascend_sfa.tools.reference.logprobs import Reference
 
 VARIABLES = {
     "VLLM_BATCH_INVARIANT": "1",

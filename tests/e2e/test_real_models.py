@@ -18,11 +18,11 @@ from vllm.utils.torch_utils import set_default_torch_dtype
 from tests.checkpoints import DESCRIPTION, FLOAT, FP8_CONFIG, RECIPES, quantise, scheme_of
 from tests.e2e.engines import ON_CPU
 from tests.launch import CONFIGS, EXAMPLES, describe_model, script_arguments
-from vllm_ascend_sfa.cli import main
+from vllm_ascend_sfa.checkpoint.loader import float_weights, placements_of
+from vllm_ascend_sfa.checkpoint.manifest import Manifest
+from vllm_ascend_sfa.checkpoint.reading import checked
 from vllm_ascend_sfa.layers import register_layers
-from vllm_ascend_sfa.quantization.loader import float_weights, placements_of
-from vllm_ascend_sfa.quantization.manifest import Manifest
-from vllm_ascend_sfa.quantization.reading import checked
+from vllm_ascend_sfa.tools import main
 
 pytestmark = pytest.mark.skipif(not ON_CPU, reason="no weight is stored, so a card adds nothing")
 

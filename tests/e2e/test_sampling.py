@@ -11,8 +11,8 @@ from vllm.exceptions import VLLMValidationError
 from vllm.sampling_params import StructuredOutputsParams
 
 from tests.e2e.engines import ON_CPU, config_of, engine
-from vllm_ascend_sfa.accuracy.recording import make_prompts
-from vllm_ascend_sfa.accuracy.reference import Reference
+from vllm_ascend_sfa.tools.comparison.recording import make_prompts
+from vllm_ascend_sfa.tools.reference.logprobs import Reference
 
 (PROMPT,) = make_prompts([200])
 # How far the engine's logprobs may stray, and so how far a choice may miss a boundary.

@@ -15,7 +15,7 @@ from functools import partial
 from pathlib import Path
 
 from tests.servers import ROOT, launch, tokens_of
-from vllm_ascend_sfa.accuracy.processes import LOCAL_ENVIRONMENT, exit_on_termination
+from vllm_ascend_sfa.tools.processes import LOCAL_ENVIRONMENT, exit_on_termination
 
 PACKAGE = "vllm-ascend-sfa"
 UV = Path(sys.executable).with_name("uv")

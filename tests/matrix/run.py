@@ -17,7 +17,7 @@ from tests.e2e.engines import (
     standard_prompts,
 )
 from tests.matrix.rows import FACTORS, covering_rows
-from vllm_ascend_sfa.accuracy.tiny_model import TinyModel
+from vllm_ascend_sfa.tools.tiny_model.model import TinyModel
 
 PAGE = Path(__file__).resolve().parents[2] / "docs" / "combinations.md"
 ARCHITECTURES = {"V3.2": "deepseek_v32", "GLM": "glm_moe_dsa"}

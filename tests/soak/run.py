@@ -8,7 +8,7 @@ from pathlib import Path
 from tests.servers import serve
 from tests.soak.load import CLIENTS, ENGINE_ARGS, MIB, run_load, run_long_request
 from tests.soak.workloads import LONG_TOKENS, USUAL_TOKENS, Lookups, RandomPrompts
-from vllm_ascend_sfa.accuracy.processes import exit_on_termination
+from vllm_ascend_sfa.tools.processes import exit_on_termination
 
 WORKLOADS = {workload.name: workload for workload in (RandomPrompts, Lookups)}
 _PROMPTS_PER_PREFIX = 4

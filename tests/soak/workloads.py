@@ -4,9 +4,9 @@ import random
 from dataclasses import dataclass, field
 
 from tests.servers import tokens_of
-from vllm_ascend_sfa.accuracy.lookup import LookupModel, make_questions
-from vllm_ascend_sfa.accuracy.tiny_model import TinyModel
-from vllm_ascend_sfa.accuracy.tiny_tokenizer import VOCAB_SIZE
+from vllm_ascend_sfa.tools.tiny_model.lookup import LookupModel, make_questions
+from vllm_ascend_sfa.tools.tiny_model.model import TinyModel
+from vllm_ascend_sfa.tools.tiny_model.tokenizer import VOCAB_SIZE
 
 USUAL_TOKENS = 200
 LONG_TOKENS = 10 * USUAL_TOKENS

@@ -15,12 +15,12 @@ from tests.ut.steps import OPS, int32, poisoned_cache
 from vllm_ascend_sfa.attention.layer import AttentionLayer
 from vllm_ascend_sfa.attention.metadata import AscendSFAMetadataBuilder
 from vllm_ascend_sfa.cache.formats import indexer_format, main_format
+from vllm_ascend_sfa.cache.layer import cache_spec
 from vllm_ascend_sfa.cache.layouts import ReplicatedLayout, ShardedLayout
 from vllm_ascend_sfa.indexer.layer import IndexerLayer
 from vllm_ascend_sfa.indexer.metadata import AscendSFAIndexerMetadataBuilder
-from vllm_ascend_sfa.paged.layer import cache_spec
-from vllm_ascend_sfa.paged.pcp import AscendSFAPCPManager
-from vllm_ascend_sfa.worker.kernels import register_runner_kernels
+from vllm_ascend_sfa.runner.pcp import AscendSFAPCPManager
+from vllm_ascend_sfa.runner.replacements import register_runner_kernels
 
 CPU = torch.device("cpu")
 JUNK_POSITION = 999_999

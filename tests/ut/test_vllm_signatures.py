@@ -21,8 +21,9 @@ import vllm
 
 import vllm_ascend_sfa
 from vllm_ascend_sfa.device.cpu import CpuDevice
-from vllm_ascend_sfa.worker import kernels, shims
-from vllm_ascend_sfa.worker.refused_calls import GUARDS
+from vllm_ascend_sfa.runner import replacements as kernels
+from vllm_ascend_sfa.runner import shims
+from vllm_ascend_sfa.runner.refused_calls import GUARDS
 
 PINNED = Path(__file__).parent / "data" / "vllm_signatures.txt"
 SITE = Path(vllm.__file__).parents[1]

@@ -1,7 +1,7 @@
 """The sparse attention's backend."""
 
 from vllm_ascend_sfa.attention.metadata import AscendSFAMetadataBuilder
-from vllm_ascend_sfa.paged.backend import SparseBackend
+from vllm_ascend_sfa.cache.backend import SparseBackend
 
 
 class AscendSFABackend(SparseBackend):

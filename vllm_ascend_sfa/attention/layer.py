@@ -14,11 +14,11 @@ from vllm_ascend_sfa.attention.dcp_prefill import gather_cache, gather_workspace
 from vllm_ascend_sfa.attention.metadata import AscendSFAMetadata
 from vllm_ascend_sfa.cache.batch import request_of_tokens
 from vllm_ascend_sfa.cache.formats import LATENT_WIDTH, ROPE_WIDTH, Planes
+from vllm_ascend_sfa.cache.layer import CacheLayer, cache_spec, rows_for_slots
 from vllm_ascend_sfa.cache.layouts import ShardedLayout
 from vllm_ascend_sfa.ops.contract import Operators
-from vllm_ascend_sfa.options.formats import main_cache_format
-from vllm_ascend_sfa.paged.layer import CacheLayer, cache_spec, rows_for_slots
-from vllm_ascend_sfa.paged.per_forward import shared_result
+from vllm_ascend_sfa.per_forward import shared_result
+from vllm_ascend_sfa.settings.formats import main_cache_format
 
 
 class AttentionLayer(CacheLayer):

@@ -8,10 +8,10 @@ from vllm.config import VllmConfig
 from vllm.v1.attention.backend import CommonAttentionMetadata
 
 from vllm_ascend_sfa.attention.dcp_prefill import CacheGather, plan_gathers
+from vllm_ascend_sfa.cache.backend import SparseMetadataBuilder
 from vllm_ascend_sfa.cache.batch import PagedBatch, first_rows
+from vllm_ascend_sfa.cache.layer import SparseCacheSpec
 from vllm_ascend_sfa.cache.layouts import ShardedLayout
-from vllm_ascend_sfa.paged.backend import SparseMetadataBuilder
-from vllm_ascend_sfa.paged.layer import SparseCacheSpec
 
 
 @dataclass(frozen=True)

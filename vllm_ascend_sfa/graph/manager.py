@@ -14,7 +14,7 @@ from vllm.v1.worker.gpu.spec_decode.autoregressive.cudagraph_utils import Specul
 
 from vllm_ascend_sfa.device import current_device
 from vllm_ascend_sfa.graph.full_graph import FullGraph
-from vllm_ascend_sfa.options.additional import splits_selection
+from vllm_ascend_sfa.settings.additional import splits_selection
 
 
 class _DeviceCapture(CudaGraphManager):

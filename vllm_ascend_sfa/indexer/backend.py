@@ -1,7 +1,7 @@
 """The indexer's backend. It shares nothing with the attention's but the top-k positions."""
 
+from vllm_ascend_sfa.cache.backend import SparseBackend
 from vllm_ascend_sfa.indexer.metadata import AscendSFAIndexerMetadataBuilder
-from vllm_ascend_sfa.paged.backend import SparseBackend
 
 
 class AscendSFAIndexerBackend(SparseBackend):

@@ -8,6 +8,7 @@ from vllm.distributed.parallel_state import get_tp_group
 from vllm.model_executor.models.utils import extract_layer_index
 
 from vllm_ascend_sfa.cache.formats import INDEXER_WIDTH, Planes, half_dtype
+from vllm_ascend_sfa.cache.layer import CacheLayer, cache_spec, rows_for_slots
 from vllm_ascend_sfa.cache.layouts import ReplicatedLayout
 from vllm_ascend_sfa.graph.updates import launch_within_context
 from vllm_ascend_sfa.indexer.backend import AscendSFAIndexerBackend
@@ -15,8 +16,7 @@ from vllm_ascend_sfa.indexer.metadata import AscendSFAIndexerMetadata
 from vllm_ascend_sfa.ops.contract import Operators
 from vllm_ascend_sfa.ops.matmul import linear
 from vllm_ascend_sfa.ops.quantise import hadamard
-from vllm_ascend_sfa.options.formats import indexer_cache_format
-from vllm_ascend_sfa.paged.layer import CacheLayer, cache_spec, rows_for_slots
+from vllm_ascend_sfa.settings.formats import indexer_cache_format
 
 
 class IndexerLayer(CacheLayer):

@@ -14,15 +14,15 @@ from vllm.distributed.parallel_state import get_tp_group
 from vllm.utils.torch_utils import async_tensor_h2d
 from vllm.v1.attention.backend import CommonAttentionMetadata
 
+from vllm_ascend_sfa.cache.backend import SparseMetadataBuilder
 from vllm_ascend_sfa.cache.batch import PagedBatch, QueryRun, first_rows
+from vllm_ascend_sfa.cache.layer import SparseCacheSpec
 from vllm_ascend_sfa.cache.layouts import ReplicatedLayout, SlotBuffers
 from vllm_ascend_sfa.device.base import HostArguments
 from vllm_ascend_sfa.graph.updates import UpdateSource
 from vllm_ascend_sfa.indexer.query_share import QueryShare, ShareBuffers, deal
-from vllm_ascend_sfa.options.additional import splits_selection
-from vllm_ascend_sfa.paged.backend import SparseMetadataBuilder
-from vllm_ascend_sfa.paged.layer import SparseCacheSpec
-from vllm_ascend_sfa.paged.pcp import AscendSFAPCPManager
+from vllm_ascend_sfa.runner.pcp import AscendSFAPCPManager
+from vllm_ascend_sfa.settings.additional import splits_selection
 
 # A run is scored against its longest context, which costs longer requests more than sharing saves.
 _LONGEST_SHARING_QUERY = 32

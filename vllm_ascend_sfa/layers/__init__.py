@@ -4,11 +4,11 @@ from functools import cache
 
 from vllm.model_executor.custom_op import CustomOp, PluggableLayer
 
+from vllm_ascend_sfa.checkpoint.loader import register_loader
 from vllm_ascend_sfa.layers.mla import SparseMLA
-from vllm_ascend_sfa.layers.moe import RoutedExpertsMethod
 from vllm_ascend_sfa.layers.norm import OperatorRMSNorm
-from vllm_ascend_sfa.layers.router import Fp32Gate, WeightScalingRunner
-from vllm_ascend_sfa.quantization.loader import register_loader
+from vllm_ascend_sfa.moe.method import RoutedExpertsMethod
+from vllm_ascend_sfa.moe.router import Fp32Gate, WeightScalingRunner
 
 
 @cache

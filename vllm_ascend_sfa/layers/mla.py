@@ -14,7 +14,7 @@ from vllm_ascend_sfa.cache.formats import INDEXER_WIDTH, LATENT_WIDTH, ROPE_WIDT
 from vllm_ascend_sfa.indexer.layer import IndexerLayer
 from vllm_ascend_sfa.layers.operators import operators_for
 from vllm_ascend_sfa.ops.matmul import bmm
-from vllm_ascend_sfa.paged.per_forward import shared_result
+from vllm_ascend_sfa.per_forward import shared_result
 
 
 class SparseMLA(MultiHeadLatentAttentionWrapper):

@@ -13,9 +13,9 @@ from vllm_ascend_sfa.errors import ConfigurationError
 from vllm_ascend_sfa.ops.contract import Implementation, Operators, Routing
 from vllm_ascend_sfa.ops.selection import Use, choose_operator, pool_findings, run_probes
 from vllm_ascend_sfa.ops.shapes import OperatorShapes
-from vllm_ascend_sfa.options.additional import attention_window
-from vllm_ascend_sfa.options.formats import indexer_cache_format, main_cache_format
-from vllm_ascend_sfa.options.operators import forced_portable
+from vllm_ascend_sfa.settings.additional import attention_window
+from vllm_ascend_sfa.settings.formats import indexer_cache_format, main_cache_format
+from vllm_ascend_sfa.settings.operators import forced_portable
 
 _agreed: dict[Use, str | None] = {}
 

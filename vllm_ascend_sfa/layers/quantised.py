@@ -15,11 +15,8 @@ from vllm.model_executor.layers.linear import (
     UnquantizedLinearMethod,
 )
 
-from vllm_ascend_sfa.errors import ConfigurationError
-from vllm_ascend_sfa.layers.moe import RoutedExpertsMethod
-from vllm_ascend_sfa.layers.operators import operators_for
-from vllm_ascend_sfa.quantization.schemes import Scheme
-from vllm_ascend_sfa.quantization.weights import (
+from vllm_ascend_sfa.checkpoint.schemes import Scheme
+from vllm_ascend_sfa.checkpoint.weights import (
     DynamicLinear,
     Int4Stack,
     Int8Stack,
@@ -27,6 +24,9 @@ from vllm_ascend_sfa.quantization.weights import (
     Share,
     StaticLinear,
 )
+from vllm_ascend_sfa.errors import ConfigurationError
+from vllm_ascend_sfa.layers.operators import operators_for
+from vllm_ascend_sfa.moe.method import RoutedExpertsMethod
 
 _FUSED = {
     "gate_up_proj": ("gate_proj", "up_proj"),

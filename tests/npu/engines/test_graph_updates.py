@@ -2,7 +2,7 @@
 
 from tests.e2e.drafts import assert_drafts_match_reference, run_with_drafts
 from tests.e2e.engines import DRAFT_STEPS, engine, mtp
-from vllm_ascend_sfa.accuracy.recording import make_prompts
+from vllm_ascend_sfa.tools.comparison.recording import make_prompts
 
 
 def test_windowed_graphs_switch_buckets_and_update_a_launch(checkpoint):

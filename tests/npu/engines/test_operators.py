@@ -18,7 +18,7 @@ from tests.e2e.quantised import (
     assert_matches_dequantised,
     proposals_along,
 )
-from vllm_ascend_sfa.accuracy.recording import make_prompts
+from vllm_ascend_sfa.tools.comparison.recording import make_prompts
 
 GLM = "glm_moe_dsa"
 ASCENDC = {"ascendc:write_main_c8", "ascendc:write_indexer_c8"}

@@ -9,8 +9,8 @@ from vllm.utils.network_utils import get_open_port
 from tests.dry_npu import card
 from vllm_ascend_sfa.errors import ConfigurationError
 from vllm_ascend_sfa.ops import selection
-from vllm_ascend_sfa.worker.kernels import register_runner_kernels
-from vllm_ascend_sfa.worker.worker import AscendSFAWorker
+from vllm_ascend_sfa.runner.replacements import register_runner_kernels
+from vllm_ascend_sfa.runner.worker import AscendSFAWorker
 
 RANKS, FAULTY = 4, 1
 DCP = {"dtype": "bfloat16", "tensor_parallel_size": 2, "decode_context_parallel_size": 2}

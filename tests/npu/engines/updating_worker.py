@@ -8,7 +8,7 @@ import torch
 
 from vllm_ascend_sfa.graph.updates import launch_updatable
 from vllm_ascend_sfa.indexer.layer import IndexerLayer
-from vllm_ascend_sfa.worker.worker import AscendSFAWorker
+from vllm_ascend_sfa.runner.worker import AscendSFAWorker
 
 
 def _store_bound(zero, told, context_bounds):

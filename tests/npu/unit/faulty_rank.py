@@ -2,8 +2,8 @@
 
 import torch.distributed as dist
 
-from vllm_ascend_sfa.cli.doctor import collectives
 from vllm_ascend_sfa.device.npu_graph import NpuGraph
+from vllm_ascend_sfa.tools.doctor import collectives
 
 
 def faulty_rank(fault, rank, *arguments):

@@ -14,13 +14,18 @@ from tests.doctor import run_doctor
 from tests.dry_npu import card
 from tests.npu.unit.faulty_rank import faulty_rank
 from tests.ut.ops.ascend.calls import C8_OPERATORS, SMALL
-from vllm_ascend_sfa.cli.doctor import collectives, devices, runner, workload
 from vllm_ascend_sfa.device import npu
 from vllm_ascend_sfa.device.npu_graph import NpuGraph
 from vllm_ascend_sfa.ops.ascend import STOCK
 from vllm_ascend_sfa.ops.portable import PORTABLE
 from vllm_ascend_sfa.ops.shapes import OperatorShapes
-from vllm_ascend_sfa.worker.kernels import EXTENSIONS, FUNCTIONS, METHODS, register_runner_kernels
+from vllm_ascend_sfa.runner.replacements import (
+    EXTENSIONS,
+    FUNCTIONS,
+    METHODS,
+    register_runner_kernels,
+)
+from vllm_ascend_sfa.tools.doctor import collectives, devices, runner, workload
 
 NPU = torch.device("npu")
 SIZES = workload.RunnerSizes(vocab_size=1003, hidden_size=64, block_size=16, dcp_size=2)
@@ -152,7 +157,7 @@ def test_an_unsupported_soc_fails_before_any_test(doctor, monkeypatch):
 
 
 def test_every_registered_replacement_runs_on_the_npu_and_passes(sampler_doctor):
-    import vllm_ascend_sfa.cli.doctor.rehearsal  # noqa: F401  (slow under a tracer)
+    import vllm_ascend_sfa.tools.doctor.rehearsal  # noqa: F401  (slow under a tracer)
 
     called = set()
     tracer = sys.gettrace()

@@ -23,6 +23,7 @@ from tests.ut.ranks import cache_layers
 from tests.ut.steps import Step, int32, randn
 from vllm_ascend_sfa.cache.batch import request_of_tokens
 from vllm_ascend_sfa.cache.formats import indexer_format
+from vllm_ascend_sfa.cache.layer import cache_spec
 from vllm_ascend_sfa.cache.layouts import ReplicatedLayout, ShardedLayout
 from vllm_ascend_sfa.device import current_device
 from vllm_ascend_sfa.indexer.metadata import AscendSFAIndexerMetadataBuilder
@@ -32,7 +33,6 @@ from vllm_ascend_sfa.ops.ascend import ascend_implementation
 from vllm_ascend_sfa.ops.merge import merge_partials
 from vllm_ascend_sfa.ops.portable import PORTABLE
 from vllm_ascend_sfa.ops.probe_cases import probe_cases
-from vllm_ascend_sfa.paged.layer import cache_spec
 
 CPU, NPU = torch.device("cpu"), torch.device("npu", 0)
 SHAPES = {

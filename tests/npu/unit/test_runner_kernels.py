@@ -19,7 +19,7 @@ from vllm.v1.worker.gpu.sample.prompt_logprob import PromptLogprobsWorker
 from vllm.v1.worker.gpu.states import RequestState
 
 from tests.dry_npu import card
-from tests.ut.worker.kernels.cases import (
+from tests.ut.runner.replacements.cases import (
     CASES,
     NUM_SEEDS,
     VERIFY,
@@ -28,10 +28,11 @@ from tests.ut.worker.kernels.cases import (
     installed,
     scenario_for,
 )
-from tests.ut.worker.kernels.scenario import VOCAB_SIZE, Scenario, int32
-from vllm_ascend_sfa.worker.kernels import extensions, register_runner_kernels
-from vllm_ascend_sfa.worker.kernels.bit_sets import pack_bits
-from vllm_ascend_sfa.worker.kernels.noise import acceptance_noise, gumbel_noise
+from tests.ut.runner.replacements.scenario import VOCAB_SIZE, Scenario, int32
+from vllm_ascend_sfa.runner import extensions
+from vllm_ascend_sfa.runner.replacements import register_runner_kernels
+from vllm_ascend_sfa.runner.sampling.bit_sets import pack_bits
+from vllm_ascend_sfa.runner.sampling.noise import acceptance_noise, gumbel_noise
 
 NPU = torch.device("npu")
 SHARED_FIELDS = {"cpu", "np"}  # Two views of one host buffer, which both calls fill alike.

@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from tests.dry_npu import card
-from tests.ut.options.refusal import refused
-from vllm_ascend_sfa.quantization.written import all_written
+from tests.ut.settings.refusal import refused
+from vllm_ascend_sfa.checkpoint.written import all_written
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32], ids=str)

@@ -9,11 +9,11 @@ from vllm.model_executor.model_loader import get_model
 
 from tests.ut.ranks import Rank, bind_poisoned_cache
 from tests.ut.steps import Products, Step, randn
-from vllm_ascend_sfa.accuracy.reference import load_model
+from vllm_ascend_sfa.cache.layer import CacheLayer
 from vllm_ascend_sfa.device.cpu import CpuDevice
 from vllm_ascend_sfa.layers import register_layers
-from vllm_ascend_sfa.paged.layer import CacheLayer
-from vllm_ascend_sfa.worker.shims import replacements
+from vllm_ascend_sfa.runner.shims import replacements
+from vllm_ascend_sfa.tools.reference.logprobs import load_model
 
 pytestmark = pytest.mark.usefixtures("one_rank")
 

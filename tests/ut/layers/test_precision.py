@@ -12,10 +12,10 @@ from vllm.model_executor.model_loader import get_model
 
 from tests.ut.ranks import Rank, bind_poisoned_cache
 from tests.ut.steps import OPS, Step, int32, randn
-from vllm_ascend_sfa.accuracy.reference import load_model
-from vllm_ascend_sfa.accuracy.tiny_model import TinyModel
+from vllm_ascend_sfa.cache.layer import CacheLayer
 from vllm_ascend_sfa.layers import register_layers
-from vllm_ascend_sfa.paged.layer import CacheLayer
+from vllm_ascend_sfa.tools.reference.logprobs import load_model
+from vllm_ascend_sfa.tools.tiny_model.model import TinyModel
 
 pytestmark = pytest.mark.usefixtures("one_rank")
 

@@ -8,7 +8,8 @@ import pytest
 import torch
 
 from tests.ut.ops.ascend.calls import SMALL
-from tests.ut.options.refusal import refused
+from tests.ut.settings.refusal import refused
+from vllm_ascend_sfa.checkpoint.schemes import EXPERT_OPERATORS, LINEAR_OPERATORS
 from vllm_ascend_sfa.device import current_device
 from vllm_ascend_sfa.errors import ConfigurationError
 from vllm_ascend_sfa.layers import operators as layer_operators
@@ -18,8 +19,7 @@ from vllm_ascend_sfa.ops.contract import Routing
 from vllm_ascend_sfa.ops.portable import PORTABLE
 from vllm_ascend_sfa.ops.selection import choose_operator
 from vllm_ascend_sfa.ops.shapes import OperatorShapes
-from vllm_ascend_sfa.options.operators import forced_portable
-from vllm_ascend_sfa.quantization.schemes import EXPERT_OPERATORS, LINEAR_OPERATORS
+from vllm_ascend_sfa.settings.operators import forced_portable
 
 FLOAT_CACHES = replace(SMALL, main_c8=None, indexer_c8=None)
 

@@ -1,0 +1,104 @@
+"""Every key of vllm-ascend's releases is translated, ignored, or refused for its feature."""
+
+from pathlib import Path
+
+import pytest
+
+from tests.ut.settings.refusal import refused
+from vllm_ascend_sfa.settings.additional import splits_selection
+from vllm_ascend_sfa.settings.record import option_record
+from vllm_ascend_sfa.settings.upstream_keys import MISSING_FEATURES
+
+LINES = (Path(__file__).parents[1] / "data/upstream_keys.txt").read_text().splitlines()
+RELEASED = [key for line in LINES if not line.startswith("#") for key in line.split()]
+HONOURED = {"enable_dsa_cp", "kv_cache_dtype", "enable_sparse_c8"}
+HONOURED |= {"enable_sparse_sfa_c8", "enable_sparse_li_c8"}
+
+
+def nested(values):
+    config = {}
+    for key, value in values.items():
+        section, _, inner = key.rpartition(".")
+        (config.setdefault(section, {}) if section else config)[inner] = value
+    return config
+
+
+def test_every_released_key_starts_when_it_is_off(make_config):
+    sections = {key.partition(".")[0] for key in RELEASED if "." in key}
+    keys = set(RELEASED) - sections - HONOURED
+    values = nested(dict.fromkeys(sorted(keys)))
+    config = make_config(additional_config=values | dict.fromkeys(HONOURED))
+    record = option_record(config.model_config)
+    listed = {key.partition(".")[0] for key in record.ignored}
+    assert len(keys) > 150 and not record.notices
+    assert listed >= {key.partition(".")[0] for key in keys}
+
+
+def test_the_keys_of_upstreams_glm_tests_start_with_a_notice(make_config):
+    keys = {
+        "ascend_compilation_config.fuse_qknorm_rope": False,
+        "finegrained_tp_config.lmhead_tensor_parallel_size": 8,
+        "eplb_config.dynamic_eplb": "false",
+        "enable_reduce_sample": "True",
+    }
+    record = option_record(make_config(additional_config=nested(keys)).model_config)
+    assert record.ignored == list(keys)
+    (notice,) = record.notices
+    assert "more memory" in notice
+
+
+@pytest.mark.parametrize(
+    ("key", "value", "feature"),
+    [
+        ("eplb_config.dynamic_eplb", True, "expert load balancing"),
+        ("expert_map_path", "map.json", "expert load balancing"),
+        ("enable_force_eplb", "True", "made-up routing"),
+        ("sparse_kv_offload_config.enabled", True, "KV offloading"),
+        ("rejection_sampler_config.enable_entropy_verify", True, "verify drafts"),
+        ("hamming_sparse.enabled", True, "hashes"),
+        ("enable_kvpp", True, "only DCP"),
+    ],
+)
+def test_a_key_for_a_missing_feature_says_which(make_config, key, value, feature):
+    with refused(key, feature, "Leave it out"):
+        make_config(additional_config=nested({key: value}))
+
+
+def test_no_missing_feature_is_made_up():
+    assert MISSING_FEATURES.keys() <= set(RELEASED)
+
+
+def test_the_oldest_spellings_are_translated(make_config):
+    keys = {"kv_cache_dtype": "int8", "enable_sfa_cp": True, "enable_sparse_li_c8": "True"}
+    config = make_config(additional_config=keys, tensor_parallel_size=2)
+    assert config.cache_config.cache_dtype == config.attention_config.indexer_kv_dtype == "int8"
+    assert splits_selection(config)
+    assert len(option_record(config.model_config).translated) == 3
+    with refused("kv_cache_dtype", "--kv-cache-dtype fp8", "Keep only one"):
+        make_config(additional_config=keys, kv_cache_dtype="fp8")
+    with refused("enable_sfa_cp", "enable_dsa_cp", "Keep only one"):
+        make_config(additional_config=keys | {"enable_dsa_cp": False})
+
+
+@pytest.mark.parametrize(
+    ("key", "meant"),
+    [
+        ("enable_sparse_lic8", "enable_sparse_li_c8"),
+        ("enable_mlpao", "enable_mlapo"),
+        ("Enable-DSA-CP", "enable_dsa_cp"),
+        ("finegrain_tp_config", "finegrained_tp_config"),
+        ("scheduler_config.enable_balance_schedulng", "scheduler_config.enable_balance_scheduling"),
+        ("enable_typo", None),
+        ("enable_sparse_moe", None),
+        ("scheduler_config.enable_fair_scheduling", None),
+    ],
+)
+def test_only_a_real_typo_gets_a_suggestion(make_config, key, meant):
+    with refused(key, "such a key", f"Did you mean {meant}?" if meant else "Leave it out"):
+        make_config(additional_config=nested({key: True}))
+
+
+def test_the_first_model_runner_is_refused_with_the_remedy(make_config, monkeypatch):
+    monkeypatch.setenv("VLLM_USE_V2_MODEL_RUNNER", "0")
+    with refused("VLLM_USE_V2_MODEL_RUNNER=0", "removed", "Unset it"):
+        make_config()

@@ -1,1 +1,0 @@
-"""A small checkpoint, and the comparison of an engine that serves it with transformers."""

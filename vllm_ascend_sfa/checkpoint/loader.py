@@ -1,0 +1,130 @@
+"""vLLM's loader, made strict. Its own check misses most absent weights, float ones included."""
+
+from collections.abc import Callable, Iterator
+from copy import copy
+from functools import cache, partial
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor, nn
+from vllm.config import LoadConfig, ModelConfig, VllmConfig
+from vllm.model_executor.layers.fused_moe import RoutedExperts
+from vllm.model_executor.model_loader import DefaultModelLoader, register_model_loader
+from vllm.model_executor.model_loader.ep_weight_filter import should_skip_weight
+from vllm.model_executor.model_loader.weight_utils import safetensors_weights_iterator
+
+from vllm_ascend_sfa.checkpoint.checkpoint import Checkpoint, Fp8Blocks
+from vllm_ascend_sfa.checkpoint.config import LOAD_FORMAT
+from vllm_ascend_sfa.checkpoint.files import INDEX, weight_files
+from vllm_ascend_sfa.checkpoint.manifest import ROTATION, Manifest
+from vllm_ascend_sfa.checkpoint.reading import Stream, checked, place_quantised
+from vllm_ascend_sfa.checkpoint.weights import Placement
+from vllm_ascend_sfa.checkpoint.written import all_written
+from vllm_ascend_sfa.log import logger
+from vllm_ascend_sfa.ops.matmul import linear
+
+
+class CheckedLoader(DefaultModelLoader):
+    def __init__(self, load_config: LoadConfig) -> None:
+        from_files = copy(load_config)
+        from_files.load_format = "safetensors"  # "hf" would also unpickle .bin and .pt files
+        super().__init__(from_files)
+
+    def _prepare_weights(
+        self, model_name_or_path: str, subfolder: str | None, *args: Any, **kwargs: Any
+    ) -> tuple[str, list[str], bool, str]:
+        folder = Path(model_name_or_path, subfolder or "")
+        if not folder.is_dir():  # vLLM downloads it
+            fetched, *_ = super()._prepare_weights(model_name_or_path, subfolder, *args, **kwargs)
+            folder = Path(fetched)
+        return str(folder), [str(path) for path in weight_files(folder)], True, INDEX
+
+    def _init_ep_weight_filter(self, model: nn.Module, model_config: ModelConfig) -> None:
+        """vLLM's filter follows the placement that was asked for, which the layers may not."""
+        super()._init_ep_weight_filter(model, model_config)
+        if self.local_expert_ids is not None:  # type: ignore[has-type]
+            maps = (each.expert_map for each in model.modules() if isinstance(each, RoutedExperts))
+            self.local_expert_ids = {
+                expert for each in maps for expert, local in enumerate(each.tolist()) if local >= 0
+            }
+
+    def load_weights(self, model: nn.Module, model_config: ModelConfig) -> None:
+        with all_written(_served_parameters(model)):
+            super().load_weights(model, model_config)
+
+    def get_all_weights(self, model_config: ModelConfig, model: nn.Module) -> Stream:
+        is_unread = partial(should_skip_weight, local_expert_ids=self.local_expert_ids)
+        return float_weights(model, super().get_all_weights(model_config, model), is_unread)
+
+
+@cache
+def register_loader() -> None:
+    register_model_loader(LOAD_FORMAT)(CheckedLoader)
+
+
+def float_weights(
+    model: Any, stream: Stream, is_unread: Callable[[str], bool] = lambda name: False
+) -> Iterator[tuple[str, Tensor]]:
+    """Check a checkpoint's tensors and store the quantised ones. The rest are vLLM's to load."""
+    checkpoint = _checkpoint_of(model)
+    is_draft = hasattr(model.model, "mtp_start_layer_idx")
+    manifest = Manifest(model.config, checkpoint, is_draft)
+    if isinstance(checkpoint, Fp8Blocks) and not is_draft:
+        logger.warning(
+            "The FP8 weights are requantised to int8 as they load, and run as W8A8_DYNAMIC. "
+            "Results differ slightly from those of FP8 hardware."
+        )
+    if is_draft and keeps_draft_head(checkpoint, model.config):
+        model.has_own_lm_head = True
+
+    stream = checked(stream, manifest, model.config, is_draft, is_unread)
+    for name, tensor in place_quantised(stream, manifest, placements_of(model)):
+        if name == ROTATION:
+            _rotate_draft_input(model, tensor)
+        else:
+            yield name, tensor
+
+
+def check_folder(config: VllmConfig, folder: Path) -> None:
+    """Raise what loading the target from there would. The files are mapped, and not read."""
+    text_config = config.model_config.hf_text_config
+    manifest = Manifest(text_config, _checkpoint_of(config), False)
+    files = [str(path) for path in weight_files(folder)]
+    stream = safetensors_weights_iterator(files, False, "lazy")
+    for _ in checked(stream, manifest, text_config, False, lambda name: False):
+        pass
+
+
+def placements_of(model: nn.Module) -> dict[str, Placement]:
+    """How to store each quantised matrix of which this rank holds a part, by its name on disk."""
+    placements: dict[str, Placement] = {}
+    for layer in model.modules():
+        if own := getattr(getattr(layer, "quant_method", None), "placements", None):
+            placements |= own(layer)
+    return placements
+
+
+def keeps_draft_head(checkpoint: Checkpoint, config: Any) -> bool:
+    """QuaRot folds the draft's final norm into its head, which then is not the target's."""
+    head = f"model.layers.{config.num_hidden_layers}.shared_head.head"
+    return checkpoint.declared(head) is not None
+
+
+def _checkpoint_of(owner: Any) -> Checkpoint:
+    return owner.quant_config.checkpoint if owner.quant_config else Checkpoint()
+
+
+def _served_parameters(model: Any) -> dict[str, Tensor]:
+    """All but the head of a draft that is about to take the target's."""
+    keeps_head = keeps_draft_head(_checkpoint_of(model), model.config)
+    named = model.named_parameters()
+    return {name: each for name, each in named if keeps_head or ".shared_head.head." not in name}
+
+
+def _rotate_draft_input(model: Any, rotation: Tensor) -> None:
+    """QuaRot folds the target's final norm into its head. This gives it back to the draft."""
+    (layer,) = model.model.layers.values()
+    norm = layer.hnorm
+    if not hasattr(norm, "rotation"):
+        norm.register_forward_pre_hook(lambda norm, inputs: linear(inputs[0], norm.rotation))
+    norm.register_buffer("rotation", rotation.to(norm.weight, copy=True), persistent=False)

@@ -1,1 +1,0 @@
-"""What the attention and the indexer both need in order to be paged caches in vLLM."""

@@ -1,0 +1,1 @@
+"""A step's tokens, positions, tables and slots, in place of vLLM's Triton kernels."""

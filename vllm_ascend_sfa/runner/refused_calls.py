@@ -1,0 +1,109 @@
+"""Calls into a running engine that need a feature which the plugin lacks, or that would break it.
+
+They are refused in the caller's process. By the time that a worker could refuse, vLLM has paused
+the scheduler or dropped the prefix cache. It also stops reading at the first worker's error, and
+would take the other workers' errors for their answers to the next call.
+"""
+
+from collections.abc import Callable
+from functools import wraps
+from pathlib import Path
+from typing import Any
+
+from vllm_ascend_sfa.errors import ConfigurationError
+
+Guard = Callable[..., None]
+
+_SLEEP = ("sleep mode", "Use level 0 or /pause, which stop the scheduler and keep the memory")
+_WEIGHTS = ("replacing weights while serving", "Restart with the new checkpoint")
+_LORA = ("LoRA", "Merge the adapter into the checkpoint")
+_SCALING = ("elastic expert parallelism", "Restart with the new --data-parallel-size")
+
+# By the name of a worker's method: the feature, and the remedy.
+_WORKER_METHODS = {
+    **dict.fromkeys(
+        ("sleep", "wake_up", "discard", "checkpoint_prepare", "checkpoint_restore"), _SLEEP
+    ),
+    **dict.fromkeys(
+        (
+            "init_weight_transfer_engine",
+            "start_weight_update",
+            "start_draft_weight_update",
+            "update_weights",
+            "finish_weight_update",
+            "reset_weights",
+        ),
+        _WEIGHTS,
+    ),
+    **dict.fromkeys(("add_lora", "remove_lora", "pin_lora", "list_loras"), _LORA),
+    "elastic_ep_execute": _SCALING,
+}
+
+
+def _refusal(call: str, feature: str, remedy: str) -> ConfigurationError:
+    return ConfigurationError(call, f"vllm-ascend-sfa does not support {feature}", remedy)
+
+
+def _always(call: str, missing: tuple[str, str]) -> Guard:
+    def refuse(*args: Any, **kwargs: Any) -> None:
+        raise _refusal(call, *missing)
+
+    return refuse
+
+
+def _check_sleep(engine: Any, level: int = 1, *args: Any, **kwargs: Any) -> None:
+    if level > 0:
+        raise _refusal(f"sleep at level {level}", *_SLEEP)
+
+
+def _check_worker_method(
+    engine: Any, method: object, timeout: object = None, args: Any = (), kwargs: Any = None
+) -> None:
+    if isinstance(method, str) and method in _WORKER_METHODS:
+        raise _refusal(method, *_WORKER_METHODS[method])
+    if method == "reload_weights":
+        _check_reload(engine.vllm_config, *args, **kwargs or {})
+
+
+def _check_reload(
+    config: Any,
+    weights_iterator: object = None,
+    weights_path: str | None = None,
+    is_checkpoint_format: bool = True,
+) -> None:
+    """A load that fails half way leaves the ranks with no model."""
+    from vllm_ascend_sfa.checkpoint.loader import check_folder
+
+    # Anything else is the name of a model on a hub.
+    if weights_path and ((folder := Path(weights_path)).is_absolute() or folder.is_dir()):
+        check_folder(config, folder)
+
+
+def _guards_of(engine: str) -> dict[str, Guard]:
+    guards = {
+        "sleep": _check_sleep,
+        "release_kv_cache_memory": _always("release_kv_cache_memory", _SLEEP),
+        "collective_rpc": _check_worker_method,
+        **{name: _always(name, _LORA) for name, why in _WORKER_METHODS.items() if why is _LORA},
+    }
+    return {f"{engine}.{name}": guard for name, guard in guards.items()}
+
+
+# By module and method, what sees a call's arguments first.
+GUARDS = {
+    "vllm.v1.engine.llm_engine": _guards_of("LLMEngine"),
+    "vllm.v1.engine.async_llm": {
+        **_guards_of("AsyncLLM"),
+        "AsyncLLM.checkpoint_prepare": _always("checkpoint_prepare", _SLEEP),
+        "AsyncLLM.scale_elastic_ep": _always("scale_elastic_ep", _SCALING),
+    },
+}
+
+
+def guarded(method: Callable[..., Any], guard: Guard) -> Callable[..., Any]:
+    @wraps(method)
+    def call(engine: Any, *args: Any, **kwargs: Any) -> Any:
+        guard(engine, *args, **kwargs)
+        return method(engine, *args, **kwargs)
+
+    return call

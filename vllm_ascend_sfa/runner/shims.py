@@ -1,0 +1,166 @@
+"""Every assignment into torch, transformers or vLLM. A test pins the list."""
+
+import sys
+import time
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from functools import cache
+from pkgutil import resolve_name
+from typing import Any
+
+import torch
+
+from vllm_ascend_sfa.device.base import Device
+from vllm_ascend_sfa.ops.matmul import linear
+from vllm_ascend_sfa.runner.refused_calls import GUARDS, guarded
+from vllm_ascend_sfa.settings.declared_cache import settle_cache_dtype
+from vllm_ascend_sfa.settings.json_files import read_object
+from vllm_ascend_sfa.settings.model import read_model_config
+
+# Made where flags are parsed. The others are made only in workers.
+OPTION_REPLACEMENTS = {
+    # vLLM follows only ModelOpt's declaration here, and later rewrites "bfloat16" into "auto".
+    # So this is the last point at which the two can be told apart.
+    "vllm.engine.arg_utils.resolve_kv_cache_dtype_string": settle_cache_dtype,
+    # transformers fails on a BOM, and does not say what is wrong with a damaged config.json.
+    "transformers:PreTrainedConfig._dict_from_json_file": classmethod(
+        lambda cls, path: cls._decode_special_floats(read_model_config(path))
+    ),
+    # Here vLLM takes that failure for a missing file, and drops the model's sampling defaults.
+    "transformers:GenerationConfig._dict_from_json_file": staticmethod(read_object),
+}
+
+# Made only in the HTTP server's process.
+SERVER_REPLACEMENTS = {
+    # At Ctrl-C vLLM cancels its output task just before that would tell open requests that the
+    # engine has gone, and then waits for them without end. Left alone, the task ends by itself.
+    "vllm.v1.engine.async_llm.cancel_task_threadsafe": lambda task: None,
+}
+
+
+def _rebind_in_vllm(pairs: Iterable[tuple[Any, Any]]) -> None:
+    """Point the copies that `from module import kernel` has made at their replacements."""
+    by_original = {id(original): replacement for original, replacement in pairs}
+    for module in [each for name, each in list(sys.modules.items()) if name.startswith("vllm.")]:
+        for name, value in list(vars(module).items()):
+            if id(value) in by_original:
+                setattr(module, name, by_original[id(value)])
+
+
+# Made before kernels are registered, which is before a worker exists.
+REGISTRY_REPLACEMENTS = {
+    # vLLM's probes every value of every module, which takes seconds and sets off their
+    # deprecation warnings. It also looks for owners of JIT warm-up, which is off here.
+    "vllm.triton_utils.dispatcher._rebind_impls": _rebind_in_vllm,
+}
+
+
+# Made in every process of a CPU engine.
+SHARED_CORE_REPLACEMENTS = {
+    # vLLM's processes spin while they wait for each other, on the cores that the ranks compute on.
+    "vllm.distributed.device_communicators.shm_broadcast.sched_yield": lambda: time.sleep(5e-4),
+}
+
+
+# Made wherever a model is built.
+MODEL_REPLACEMENTS = {
+    # vLLM's model tells a rank's share of the tokens from all of them by their number. In a step
+    # of one token the two are equal, and all TP ranks but the first go on with padding.
+    "vllm.config:ParallelConfig.use_sequence_parallel_moe": False,
+}
+
+
+def _unquantised_gemm(
+    layer: torch.nn.Module, x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None
+) -> torch.Tensor:
+    return linear(x, weight, bias)
+
+
+def replacements(device: Device) -> Mapping[str, Any]:
+    # These imports are slow, and need a worker.
+    from vllm_ascend_sfa.graph.manager import ModelGraphManager
+    from vllm_ascend_sfa.moe.method import DPTokenCounts
+
+    return {
+        **MODEL_REPLACEMENTS,
+        # The runner calls torch's stream, event and memory functions directly, with no hook.
+        **device.torch_replacements(),
+        # The runner builds its graph manager by name, and vLLM's captures only CUDA graphs.
+        "vllm.v1.worker.gpu.model_runner.ModelCudaGraphManager": ModelGraphManager,
+        # vLLM's reads host tensors during capture, which the CPU's graph takes for the device's.
+        "vllm.forward_context.DPMetadata": DPTokenCounts,
+        # vLLM takes pinned memory to be mapped into the device, which needs its CUDA extension.
+        "vllm.v1.worker.gpu.buffer_utils.is_uva_available": lambda: False,
+        # Plugins cannot choose the product behind linear layers, and CPUs are slow in 16 bits.
+        "vllm.model_executor.layers.utils.default_unquantized_gemm": _unquantised_gemm,
+        # Under VLLM_BATCH_INVARIANT, vLLM would put Triton kernels behind torch's operators.
+        "vllm.model_executor.determinism.batch_invariant.init_batch_invariance": lambda: None,
+        # It warms up only GPU kernels, and for that imports other models, which need torchvision.
+        "vllm.v1.worker.gpu_worker.kernel_warmup": lambda worker, process_local_only=False: None,
+    }
+
+
+def install_shims(device: Device) -> None:
+    _assign(replacements(device))
+
+
+def install_option_shims() -> None:
+    _assign(OPTION_REPLACEMENTS)
+    if "vllm.entrypoints.launchers.launcher" in sys.modules:
+        _assign(SERVER_REPLACEMENTS)
+    for module in GUARDS.keys() & sys.modules.keys():
+        _guard_engine(module)
+
+
+@cache
+def _guard_engine(module: str) -> None:
+    # vLLM offers these calls whatever the platform, and has no hook before they take effect.
+    paths = {f"{module}.{name}": guard for name, guard in GUARDS[module].items()}
+    _assign({path: guarded(resolve_name(path), guard) for path, guard in paths.items()})
+
+
+def install_shared_core_shims() -> None:
+    _assign(SHARED_CORE_REPLACEMENTS)
+
+
+def install_registry_shims() -> None:
+    _assign(REGISTRY_REPLACEMENTS)
+
+
+def planning_replacements(groups: Mapping[str, Any]) -> Mapping[str, Any]:
+    from vllm.model_executor.model_loader.utils import initialize_model
+
+    return {
+        **MODEL_REPLACEMENTS,
+        # Layers read their share from the process groups, which only running ranks can form.
+        **{f"vllm.distributed.parallel_state._{name}": group for name, group in groups.items()},
+        # The model puts its top-k buffer on the platform's device, whatever the default one.
+        "vllm.platforms:current_platform.device_type": "meta",
+        # vLLM shares rope tables between all the models of a process.
+        "vllm.model_executor.layers.rotary_embedding._ROPE_DICT": {},
+        # The function that ties a draft to its target would also read the draft's weights.
+        "vllm.v1.worker.gpu.spec_decode.eagle.utils.get_model": initialize_model,
+    }
+
+
+@contextmanager
+def planning_shims(groups: Mapping[str, Any]) -> Iterator[None]:
+    """In force only while `plan` builds a model without ranks, memory or weights."""
+    by_path = planning_replacements(groups)
+    originals = {}
+    for path in by_path:
+        owner_path, _, name = path.rpartition(".")
+        originals[path] = getattr(resolve_name(owner_path), name)
+    _assign(by_path)
+    try:
+        yield
+    finally:
+        _assign(originals)
+
+
+def _assign(by_path: Mapping[str, Any]) -> None:
+    for path, replacement in by_path.items():
+        owner_path, _, name = path.rpartition(".")
+        owner = resolve_name(owner_path)
+        getattr(owner, name)  # fails if an upgrade has moved it
+        setattr(owner, name, replacement)

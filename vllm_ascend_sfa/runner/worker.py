@@ -1,0 +1,141 @@
+"""One rank: vLLM's GPU worker with its CUDA-only steps replaced."""
+
+from contextlib import AbstractContextManager, nullcontext
+from itertools import chain
+from typing import Any
+
+import torch
+from vllm.config import set_current_vllm_config
+from vllm.distributed.parallel_state import get_pp_group
+from vllm.tracing import instrument
+from vllm.utils.gc_utils import freeze_gc_heap
+from vllm.utils.torch_utils import set_random_seed
+from vllm.v1.core.kv_cache_utils import get_kv_cache_capacity
+from vllm.v1.worker.gpu_worker import Worker, init_worker_distributed_environment
+from vllm.v1.worker.worker_base import CompilationTimes
+
+from vllm_ascend_sfa.attention.layer import AttentionLayer
+from vllm_ascend_sfa.cache.layer import CacheLayer
+from vllm_ascend_sfa.device import current_device
+from vllm_ascend_sfa.device.connections import connect_groups
+from vllm_ascend_sfa.indexer.layer import IndexerLayer
+from vllm_ascend_sfa.layers import register_layers
+from vllm_ascend_sfa.layers.operators import agree_on_operators, fallbacks
+from vllm_ascend_sfa.log import logger
+from vllm_ascend_sfa.runner.memory import (
+    MemoryProfile,
+    cache_memory,
+    profile_memory,
+    ranks_on_host,
+    weight_bytes,
+)
+from vllm_ascend_sfa.runner.model_runner import AscendSFAModelRunner
+from vllm_ascend_sfa.runner.report import (
+    describe_capacity,
+    describe_weights,
+    format_names,
+    summarise_caches,
+    table_rows,
+)
+from vllm_ascend_sfa.runner.shims import install_shims
+
+
+class AscendSFAWorker(Worker):
+    model_runner: AscendSFAModelRunner
+    profiled_memory: MemoryProfile | None = None
+
+    def _validate_triton(self) -> None:
+        """Torch code replaces every Triton kernel on the path."""
+
+    def _validate_profiler_config(self) -> None:
+        """The device does, in `init_device`."""
+
+    def _maybe_get_memory_pool_context(self, tag: str) -> AbstractContextManager[None]:
+        return nullcontext()
+
+    def _make_model_runner(self) -> AscendSFAModelRunner:
+        return AscendSFAModelRunner(self.vllm_config, self.device)
+
+    @instrument(span_name="Init device")
+    def init_device(self) -> None:
+        device = current_device()
+        install_shims(device)
+        register_layers()
+        # A few of vLLM's helpers are decorated with torch.compile, whatever the compilation mode.
+        torch.compiler.set_stance("force_eager")
+        # vLLM's process groups take the local rank for the index of a plugin's device.
+        self.local_rank: int = device.index_of_rank(self.parallel_config, self.local_rank)
+        self.device = device.activate(self.local_rank)
+        if self.profiler_config.profiler is not None:
+            self.profiler = device.new_profiler(self.profiler_config, self.local_rank)
+        init_worker_distributed_environment(
+            self.vllm_config,
+            self.rank,
+            self.distributed_init_method,
+            self.local_rank,
+            device.dist_backend,
+        )
+        set_random_seed(self.model_config.seed)
+        # The collections during loading and profiling then skip everything that was imported.
+        freeze_gc_heap()
+        self._init_workspace_and_model_runner()
+        pipeline = self.model_runner.pp_handler
+        connect_groups(self.device, pipeline.broadcast_group if pipeline else None)
+        agree_on_operators(self.vllm_config)
+
+    def load_model(self, *, load_dummy_weights: bool = False) -> None:
+        super().load_model(load_dummy_weights=load_dummy_weights)
+        current_device().use_host_threads(ranks_on_host(self.parallel_config))
+
+    @torch.inference_mode()
+    def determine_available_memory(self) -> int:
+        if self.cache_config.kv_cache_memory_bytes:
+            # A batch that cannot run should stop the start, and not the first long request.
+            with set_current_vllm_config(self.vllm_config):
+                self.model_runner.profile_run(randomize_inputs=self.randomize_dummy_inputs)
+            return self.cache_config.kv_cache_memory_bytes
+        self.profiled_memory = profile_memory(self.model_runner, current_device())
+        return cache_memory(self.vllm_config, self.profiled_memory)
+
+    def compile_or_warm_up_model(self) -> CompilationTimes:
+        times = super().compile_or_warm_up_model()
+        # The counts are there to show what served requests, and the warm-up has replayed too.
+        for graph in chain(*self.model_runner.graphs().values()):
+            graph.replays = 0
+        self._log_table()
+        return times
+
+    def _log_table(self) -> None:
+        """Every rank calls this, and the first of the whole deployment logs."""
+        runner, config, pipeline = self.model_runner, self.vllm_config, get_pp_group()
+        caches = summarise_caches(runner.cache_layers(CacheLayer))
+        own = caches, weight_bytes([runner.get_model(), runner.get_draft_model()])
+        stages = [own] * pipeline.world_size
+        if pipeline.world_size > 1:
+            torch.distributed.all_gather_object(stages, own, group=pipeline.cpu_group)
+        if self.rank != 0 or self.parallel_config.data_parallel_rank != 0:
+            return
+        capacity, _ = get_kv_cache_capacity(config, runner.kv_cache_config)
+        sizes = [
+            ("capacity", describe_capacity(config, capacity)),
+            ("weights", describe_weights(max(weights for _, weights in stages), len(stages))),
+            ("memory", str(self.profiled_memory or "the caches take --kv-cache-memory-bytes")),
+        ]
+        device = current_device().name(self.local_rank)
+        rows = table_rows(config, device, [caches for caches, _ in stages], sizes)
+        logger.info("vllm-ascend-sfa%s", "".join(f"\n  {name:<17}{value}" for name, value in rows))
+
+    def sfa_report(self) -> dict[str, Any]:
+        """What this rank runs on and has done, for `LLM.collective_rpc("sfa_report")`."""
+        runner = self.model_runner
+        graphs = runner.graphs()
+        replays = {name: sum(graph.replays for graph in each) for name, each in graphs.items()}
+        return {
+            "device": current_device().name(self.local_rank),
+            "main_cache": format_names(runner.cache_layers(AttentionLayer)),
+            "indexer_cache": format_names(runner.cache_layers(IndexerLayer)),
+            "fallbacks": fallbacks(self.vllm_config),
+            "graphs_captured": sum(map(len, graphs.values())),
+            "graph_replays": replays.pop("target"),
+            "draft_graph_replays": replays,
+        }

@@ -1,0 +1,67 @@
+"""The cache dtype flags, resolved into formats."""
+
+import torch
+from vllm.config import VllmConfig
+from vllm.config.cache import is_known_kv_cache_dtype, register_kv_cache_dtype
+from vllm.v1.kv_cache_interface import KVQuantMode
+
+from vllm_ascend_sfa.cache.formats import FP8, CacheFormat, indexer_format, main_format
+from vllm_ascend_sfa.device import current_device
+from vllm_ascend_sfa.errors import ConfigurationError
+from vllm_ascend_sfa.settings.additional import quantised_indexer_layers, refusal
+
+_C8_DTYPES = {"int8": torch.int8, "fp8": FP8, "fp8_e4m3": FP8}
+_SHORT_NAMES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
+
+
+class _Int8CacheDtype:
+    name = "int8"
+
+    def torch_dtype(self) -> torch.dtype:
+        return torch.int8
+
+    def quant_mode(self) -> KVQuantMode:
+        return KVQuantMode.CUSTOM
+
+
+def register_int8_cache_dtype() -> None:
+    if not is_known_kv_cache_dtype(_Int8CacheDtype.name):
+        register_kv_cache_dtype(_Int8CacheDtype.name)(_Int8CacheDtype)
+
+
+def main_cache_format(config: VllmConfig) -> CacheFormat:
+    """The format of the model that `config` builds. vLLM hands the draft a copy with its own."""
+    asked = config.cache_config.cache_dtype
+    return main_format(resolve_dtype("--kv-cache-dtype", asked, config.model_config.dtype))
+
+
+def indexer_cache_format(config: VllmConfig, layer: int | None = None) -> CacheFormat:
+    """The format of one layer, by its number in the whole model, or the one that was asked for."""
+    model_dtype = config.model_config.dtype
+    option = "indexer_kv_dtype in --attention-config"
+    dtype = resolve_dtype(option, config.attention_config.indexer_kv_dtype, model_dtype)
+    layers = quantised_indexer_layers(config)
+    if layers and dtype == model_dtype:
+        raise refusal(
+            "indexer_kv_dtype_layers", "no 8-bit type is chosen for them", f"Set {option} to int8"
+        )
+    if layers is None:
+        layers = getattr(config.quant_config, "indexer_c8_layers", None)  # the checkpoint's choice
+    return indexer_format(
+        dtype if layer is None or layers is None or layer in layers else model_dtype
+    )
+
+
+def resolve_dtype(option: str, asked: str, model_dtype: torch.dtype) -> torch.dtype:
+    model_name = str(model_dtype).removeprefix("torch.")
+    if _SHORT_NAMES.get(asked, asked) in ("auto", model_name):
+        return model_dtype
+    if asked not in _C8_DTYPES:
+        raise ConfigurationError(
+            option, f"a {model_name} model has no {asked!r} cache format", "Use auto, int8 or fp8"
+        )
+    if _C8_DTYPES[asked] == FP8 and (chip := current_device().chip()) in ("A2", "A3"):
+        raise ConfigurationError(
+            option, f"{chip} has no fp8 operators, which came with Ascend 950", "Use int8"
+        )
+    return _C8_DTYPES[asked]

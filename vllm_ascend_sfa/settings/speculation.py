@@ -1,0 +1,43 @@
+"""The speculative settings that the plugin serves: one MTP layer, run as the target is."""
+
+from vllm.config import VllmConfig
+
+from vllm_ascend_sfa.errors import ConfigurationError
+from vllm_ascend_sfa.settings.declared_cache import settle_cache_dtype
+from vllm_ascend_sfa.settings.formats import resolve_dtype
+from vllm_ascend_sfa.settings.record import option_record
+
+
+def check_speculation(config: VllmConfig) -> None:
+    draft, parallel = config.speculative_config, config.parallel_config
+    if draft is None:
+        return
+    layers = getattr(draft.draft_model_config.hf_config, "num_nextn_predict_layers", 0)
+    if layers != 1:
+        raise _refusal(
+            "method",
+            f"it needs a checkpoint with one MTP layer, and num_nextn_predict_layers is {layers}",
+            "Leave --speculative-config out",
+        )
+
+    asked = draft.kv_cache_dtype
+    if asked is not None:
+        resolve_dtype("kv_cache_dtype in --speculative-config", asked, config.model_config.dtype)
+    settled = settle_cache_dtype(asked or config.cache_config.cache_dtype, draft.draft_model_config)
+    draft.kv_cache_dtype = asked and settled  # without one of its own, it has the target's
+
+    record = option_record(config.model_config)
+    shares_topk = getattr(
+        draft.draft_model_config.hf_config, "index_share_for_mtp_iteration", False
+    )
+    if shares_topk and parallel.prefill_context_parallel_size > 1:
+        record.notice(
+            "index_share_for_mtp_iteration is off: vLLM does not share top-k between draft steps "
+            "under PCP, so each step selects its own."
+        )
+    if draft.enforce_eager is False and config.model_config.enforce_eager:
+        record.notice("The draft runs eagerly despite its enforce_eager, because the target does.")
+
+
+def _refusal(key: str, cause: str, remedy: str) -> ConfigurationError:
+    return ConfigurationError(f"{key} in --speculative-config", cause, remedy)

@@ -1,0 +1,1 @@
+"""`check`: running engines, and judging them against transformers or a record."""

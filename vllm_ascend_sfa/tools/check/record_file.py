@@ -1,0 +1,146 @@
+"""The file of `check --record` and `check --against`. docs/accuracy.md gives its format."""
+
+import os
+import secrets
+import zlib
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import msgpack
+
+from vllm_ascend_sfa.errors import ConfigurationError
+from vllm_ascend_sfa.tools.comparison.recording import Recording
+
+VERSION = 1
+# A record of a model with a top-k of 2048 takes about 1 MiB.
+LARGEST_MIB = 16
+
+_FORMAT = "vllm-ascend-sfa record"
+_OPENING = msgpack.packb("format") + msgpack.packb(_FORMAT)
+_AGAIN = "Copy it again, or write a new one with `check --record`"
+
+
+@dataclass(frozen=True)
+class Record:
+    """What one engine answered.
+
+    model: the entries of config.json that must be equal in a checkpoint that is compared.
+    settings: the engine's device, layout and formats, in words.
+    rounds: whether it computed with less than fp32 anywhere.
+    """
+
+    model: dict[str, str | int]
+    settings: dict[str, str]
+    rounds: bool
+    recordings: list[Recording]
+
+
+def check_writable(path: Path) -> None:
+    """Fail now, and not after a large model has run."""
+    if not path.parent.is_dir() or not os.access(path.parent, os.W_OK):
+        raise ConfigurationError(str(path), "its directory cannot be written", "Choose another")
+    if path.exists() and not (path.is_file() and _opens_as_record(_read(path, len(_OPENING) + 1))):
+        raise ConfigurationError(str(path), "it exists and is not a record", "Choose another name")
+
+
+def write_record(path: Path, record: Record) -> None:
+    """A reader sees the earlier file or the whole new one, whenever this is interrupted."""
+    requests = [
+        {"prompt": each.prompt, "answer": each.answer, "logprobs": _as_pairs(each.logprobs)}
+        for each in record.recordings
+    ]
+    fields = {"model": record.model, "settings": record.settings, "rounds": record.rounds}
+    content = msgpack.packb(fields | {"requests": requests}, use_single_float=True)
+    data = msgpack.packb(
+        {"format": _FORMAT, "version": VERSION, "crc32": zlib.crc32(content), "content": content}
+    )
+    if len(data) > LARGEST_MIB << 20:
+        raise _too_large(path)
+    partial = path.with_name(f".record-{secrets.token_hex(4)}")
+    try:
+        with partial.open("xb") as file:
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def read_record(path: Path) -> Record:
+    data = _read(path, (LARGEST_MIB << 20) + 1)
+    if not _opens_as_record(data):
+        raise ConfigurationError(
+            str(path), "it is not a record", "Give a file that `check --record` wrote"
+        )
+    if len(data) > LARGEST_MIB << 20:
+        raise _too_large(path)
+    try:
+        envelope = msgpack.unpackb(data)
+        version = _typed(envelope["version"], int)
+        if version <= VERSION:
+            _require(version == VERSION and zlib.crc32(envelope["content"]) == envelope["crc32"])
+            return _parse(msgpack.unpackb(envelope["content"]))
+    except (ValueError, TypeError, LookupError, msgpack.UnpackException):
+        raise ConfigurationError(str(path), "the record is cut short or damaged", _AGAIN) from None
+    raise ConfigurationError(
+        str(path),
+        f"the record has version {version}, and this release reads up to {VERSION}",
+        "Upgrade vllm-ascend-sfa",
+    )
+
+
+def _read(path: Path, limit: int) -> bytes:
+    if not path.is_file():
+        raise ConfigurationError(str(path), "there is no such file", "Check the path")
+    with path.open("rb") as file:
+        return file.read(limit)
+
+
+def _opens_as_record(data: bytes) -> bool:
+    """The first byte counts the map's keys, which a later version may change."""
+    return len(data) > 1 and _OPENING.startswith(data[1 : 1 + len(_OPENING)])
+
+
+def _too_large(path: Path) -> ConfigurationError:
+    return ConfigurationError(
+        str(path), f"a record holds at most {LARGEST_MIB} MiB", "Record with a smaller top-k or DCP"
+    )
+
+
+def _as_pairs(logprobs: dict[int, dict[int, float]]) -> list[list[tuple[int, float]]]:
+    return [list(logprobs[position].items()) for position in range(len(logprobs))]
+
+
+def _parse(content: Any) -> Record:
+    model, settings = _typed(content["model"], dict), _typed(content["settings"], dict)
+    _require(all(type(value) in (str, int) for value in model.values()))
+    _require(all(type(text) is str for text in (*model, *settings, *settings.values())))
+    vocabulary = range(_typed(model["vocab_size"], int))
+    recordings = [_parse_request(each, vocabulary) for each in _typed(content["requests"], list)]
+    _require(bool(recordings))
+    return Record(model, settings, _typed(content["rounds"], bool), recordings)
+
+
+def _parse_request(request: Any, vocabulary: range) -> Recording:
+    prompt, answer = _typed(request["prompt"], list), _typed(request["answer"], list)
+    rows = [
+        {_typed(token, int): _typed(logprob, float) for token, logprob in pairs}
+        for pairs in _typed(request["logprobs"], list)
+    ]
+    tokens = prompt + answer
+    _require(all(_typed(token, int) in vocabulary for token in tokens))
+    _require(bool(prompt and answer) and len(rows) == len(tokens) - 1)
+    _require(all(token in row for token, row in zip(tokens[1:], rows, strict=True)))
+    return Recording(tokens, len(prompt), dict(enumerate(rows)))
+
+
+def _typed(value: Any, kind: type) -> Any:
+    _require(type(value) is kind)
+    return value
+
+
+def _require(condition: bool) -> None:
+    if not condition:
+        raise ValueError

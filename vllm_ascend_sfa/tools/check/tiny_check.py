@@ -1,0 +1,110 @@
+"""The check on tiny models: logprobs against transformers, then the lookup task."""
+
+import tempfile
+from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from vllm_ascend_sfa.errors import ConfigurationError
+from vllm_ascend_sfa.tools.check.engine_flags import make_room, parse_engine_flags
+from vllm_ascend_sfa.tools.check.engine_run import EngineRun, run_prompts
+from vllm_ascend_sfa.tools.comparison.recording import NEW_TOKENS, make_prompts, prompt_lengths
+from vllm_ascend_sfa.tools.comparison.report import Outcome, verdict
+from vllm_ascend_sfa.tools.engine_process import run_in_child
+from vllm_ascend_sfa.tools.tiny_model.lookup import (
+    LINKS,
+    LookupModel,
+    Question,
+    make_questions,
+    score,
+)
+from vllm_ascend_sfa.tools.tiny_model.model import TinyModel
+
+_QUESTIONS, _HOPS = 4, 32
+# The lookup model and its draft are always right in transformers.
+_LEAST_SHARE = 0.99
+# Enough for every request at once. A CPU takes longer to zero the usual gigabytes than to answer.
+_CPU_CACHE_BYTES = 128 << 20
+
+
+def check_tiny_models(architecture: str, flags: Sequence[str], verbose: bool) -> Outcome:
+    with tempfile.TemporaryDirectory(prefix="sfa-") as scratch:
+        models = Path(scratch)
+        # Only vLLM's parser knows whether the flags ask for a draft.
+        TinyModel(architecture).write(models / "random")
+        TinyModel(architecture, mtp=True).write(models / "random-mtp")
+        LookupModel(architecture).write(models / "lookup")
+        job = partial(_run_engines, models, list(flags))
+        random_model, random_run, questions, lookup_run = run_in_child(job, verbose)
+
+        from vllm_ascend_sfa.tools.comparison.compare import compare
+
+        report = compare(random_model, random_run.recordings, random_run.precision)
+    lookups = judge_lookups(questions, lookup_run)
+    rows = [("model", f"tiny {architecture}"), *random_run.rows(), *report.rows(), *lookups.rows]
+    return Outcome(rows, report.passed and random_run.graphs_passed and lookups.passed)
+
+
+def judge_lookups(questions: Sequence[Question], run: EngineRun) -> Outcome:
+    right = score(questions, [each.answer for each in run.recordings])
+    count = sum(len(question.answer_tokens) for question in questions)
+    shares = {"lookups right": (right, f"{count}, in {run.recordings[0].prompt_length} tokens")}
+    if run.drafted is not None:
+        # A faulty draft leaves the text right, and shows only here.
+        shares["drafts accepted"] = (run.accepted / max(run.drafted, 1), str(run.drafted))
+
+    rows, passed = [], True
+    for name, (share, whole) in shares.items():
+        if any(run.precision.windows):
+            judgement = "(not judged: a window hides part of the list)"
+        else:
+            judgement = f"(at least {_LEAST_SHARE:.0%}) {verdict(share >= _LEAST_SHARE)}"
+            passed &= share >= _LEAST_SHARE
+        rows.append((name, f"{share:.1%} of {whole} {judgement}"))
+    return Outcome(rows, passed)
+
+
+def plan_requests(args: Any) -> tuple[list[list[int]], list[Question]]:
+    """Prompts for the random model and questions for the lookup model, with room for both."""
+    from vllm_ascend_sfa.settings import DEFAULT_BLOCK_SIZE
+
+    block_size, dcp_size = args.block_size or DEFAULT_BLOCK_SIZE, args.decode_context_parallel_size
+    prompts = make_prompts(prompt_lengths(TinyModel.index_topk, block_size, dcp_size))
+    questions = make_questions(_QUESTIONS, max(LINKS, block_size * dcp_size // 2), _HOPS)
+    make_room(args, max(len(prompts[-1]) + NEW_TOKENS, len(questions[0].prompt_tokens) + _HOPS))
+    return prompts, questions
+
+
+def _run_engines(
+    models: Path, flags: list[str]
+) -> tuple[Path, EngineRun, list[Question], EngineRun]:
+    from vllm.platforms import current_platform
+
+    def engine_args(model: str) -> Any:
+        args = parse_engine_flags(models / model, flags)
+        on_cpu = current_platform.device_type == "cpu"
+        if args.dtype == "auto":
+            args.dtype = "float32" if on_cpu else "bfloat16"
+        if on_cpu and not (args.kv_cache_memory_bytes or args.num_gpu_blocks_override):
+            args.kv_cache_memory_bytes = _CPU_CACHE_BYTES
+        return args
+
+    lookup_args = engine_args("lookup")
+    if lookup_args.nnodes > 1:
+        raise ConfigurationError(
+            "--nnodes", "the check's own models exist only on this node", "Give --model"
+        )
+    prompts, questions = plan_requests(lookup_args)
+    speculates = (
+        lookup_args.speculative_config or lookup_args.spec_method or lookup_args.spec_tokens
+    )
+    random_model = "random-mtp" if speculates else "random"
+    # Parsed again, because an engine changes the configs inside its arguments.
+    random_args = engine_args(random_model)
+    random_args.max_model_len = lookup_args.max_model_len
+
+    random_run = run_prompts(random_args, prompts, NEW_TOKENS)
+    asked = [question.prompt_tokens for question in questions]
+    lookup_run = run_prompts(lookup_args, asked, _HOPS, prompt_logprobs=False)
+    return models / random_model, random_run, questions, lookup_run

@@ -1,0 +1,1 @@
+"""An engine's logprobs as plain data, and how far they may be from another's."""

@@ -1,0 +1,1 @@
+"""`doctor`: whether this installation and its cards can serve."""

@@ -1,0 +1,63 @@
+"""`vllm-ascend-sfa doctor`. It must get as far as it can on a broken installation."""
+
+import argparse
+import platform
+
+from vllm_ascend_sfa.discovery import installed_version
+from vllm_ascend_sfa.errors import ConfigurationError
+from vllm_ascend_sfa.tools.doctor.installation import InactiveError, activation, rival_plugins
+from vllm_ascend_sfa.tools.doctor.report import show
+from vllm_ascend_sfa.tools.processes import exit_on_termination
+
+SUMMARY = "show whether and where the plugin runs, and test on an NPU what serving needs"
+
+
+def main(arguments: list[str]) -> int:
+    parser = argparse.ArgumentParser(
+        prog="vllm-ascend-sfa doctor",
+        usage="%(prog)s [--model DIR [vLLM engine flags]]",
+        description=SUMMARY,
+        epilog="It tests the first NPU of ASCEND_RT_VISIBLE_DEVICES, and HCCL across all of them. "
+        "Exit status: 0 ready, 1 a test failed, 2 the plugin is not active or refuses a flag.",
+        allow_abbrev=False,
+    )
+    parser.add_argument(
+        "--model",
+        metavar="DIR",
+        help="a folder with config.json, to be tested at the sizes that the flags of `vllm serve` "
+        "give it; default: DeepSeek-V3.2 at TP 16 and DCP 16",
+    )
+    options, serve_flags = parser.parse_known_args(arguments)
+    if serve_flags and options.model is None:
+        parser.error(f"unrecognized arguments: {' '.join(serve_flags)}. vLLM's flags need --model")
+
+    show("python", f"{platform.python_version()} on {platform.machine()}")
+    for package in ("vllm-ascend-sfa", "vllm", "torch", "torch-npu"):
+        show(package, installed_version(package) or "not installed")
+    show("rival plugins", ", ".join(rival_plugins()) or "none")
+    try:
+        device, reason = activation()
+    except (InactiveError, ConfigurationError) as problem:
+        show("plugin", f"NOT ACTIVE: {problem}")
+        return 2
+    show("plugin", f"active on the {device.upper()}: {reason}")
+
+    with exit_on_termination():
+        return _examine(device, options.model, serve_flags)
+
+
+def _examine(device: str, model: str | None, serve_flags: list[str]) -> int:
+    from vllm_ascend_sfa.tools.doctor.devices import describe_cpu, examine_npu
+    from vllm_ascend_sfa.tools.doctor.workload import RefusedError, Workload
+
+    workload = None
+    if model is not None:
+        try:
+            workload = Workload.of_command([f"--model={model}", *serve_flags])
+        except RefusedError as refusal:
+            show("model", f"REFUSED: {refusal}")
+            return 2
+        show("model", workload.description)
+    ready = examine_npu(workload) if device == "npu" else describe_cpu(workload)
+    show("result", "READY" if ready else "FAILED")
+    return 0 if ready else 1

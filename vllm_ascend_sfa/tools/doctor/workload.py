@@ -1,0 +1,117 @@
+"""What the doctor tests: a `vllm serve` command's operators and sizes, or typical ones."""
+
+import os
+import sys
+from collections import Counter
+from collections.abc import Sequence
+from contextlib import redirect_stdout
+from dataclasses import dataclass, field, replace
+from functools import partial
+
+import torch
+
+from vllm_ascend_sfa.cache.formats import FP8
+from vllm_ascend_sfa.ops.portable import PORTABLE
+from vllm_ascend_sfa.ops.selection import Use
+from vllm_ascend_sfa.ops.shapes import OperatorShapes
+from vllm_ascend_sfa.tools.doctor.children import run_on_host
+from vllm_ascend_sfa.tools.engine_process import describe_refusal
+from vllm_ascend_sfa.tools.processes import LOCAL_ENVIRONMENT
+
+
+class RefusedError(Exception):
+    """What `vllm serve` would stop with."""
+
+
+@dataclass(frozen=True)
+class RunnerSizes:
+    """By default, those that go with `OperatorShapes.typical`."""
+
+    dtype: torch.dtype = torch.bfloat16
+    vocab_size: int = 129280
+    hidden_size: int = 7168
+    block_size: int = 128
+    dcp_size: int = 16
+    interleave: int = 1
+    draft_steps: int = 3
+    use_fp64_gumbel: bool = False
+
+
+@dataclass(frozen=True)
+class Workload:
+    operators: dict[str, Use]  # by the label of its row
+    runner: RunnerSizes = field(default_factory=RunnerSizes)
+    forced: frozenset[str] = frozenset()
+    graphs: bool = True
+    ranks_on_host: int = 1
+    description: str = ""
+
+    @classmethod
+    def typical(cls, chip: str | None) -> "Workload":
+        """Every operator, and on 950 those of 8-bit caches in fp8 too."""
+        int8 = OperatorShapes.typical()
+        fp8 = replace(int8, main_c8=FP8, indexer_c8=FP8)
+        uses = [(name, int8) for name in PORTABLE]
+        uses += [(name, fp8) for name in PORTABLE if chip == "950" and fp8.c8_dtype(name)]
+        return cls(_labelled(uses))
+
+    @classmethod
+    def of_command(cls, arguments: Sequence[str]) -> "Workload":
+        for name, value in LOCAL_ENVIRONMENT.items():
+            os.environ.setdefault(name, value)
+        try:
+            with redirect_stdout(sys.stderr):
+                workload = _read_command(arguments)
+            run_on_host(partial(_build_model, arguments))
+        # vLLM checks some settings with assertions, and reads config.json without checking types.
+        except Exception as error:
+            raise RefusedError(describe_refusal(error) or repr(error)) from error
+        return workload
+
+
+def _read_command(arguments: Sequence[str]) -> Workload:
+    from vllm_ascend_sfa.layers.operators import operator_uses, uses_graphs
+    from vllm_ascend_sfa.runner.memory import ranks_on_host
+    from vllm_ascend_sfa.runner.report import describe_layout
+    from vllm_ascend_sfa.settings.operators import forced_portable
+    from vllm_ascend_sfa.tools.plan.serve_line import engine_config
+
+    config = engine_config(arguments)
+    model, parallel = config.model_config, config.parallel_config
+    runner = RunnerSizes(
+        dtype=model.dtype,
+        vocab_size=model.get_vocab_size(),
+        hidden_size=model.hf_text_config.hidden_size,
+        block_size=config.cache_config.block_size,
+        dcp_size=parallel.decode_context_parallel_size,
+        interleave=parallel.cp_kv_cache_interleave_size,
+        # With fewer, a draft has no later steps to test.
+        draft_steps=max(config.num_speculative_tokens, 2),
+        use_fp64_gumbel=model.use_fp64_gumbel,
+    )
+    dtype = str(model.dtype).removeprefix("torch.")
+    return Workload(
+        _labelled(operator_uses(config)),
+        runner,
+        forced_portable(config),
+        uses_graphs(config),
+        ranks_on_host(parallel),
+        f"{model.architecture} in {dtype}, {describe_layout(config)}",
+    )
+
+
+def _build_model(arguments: Sequence[str]) -> None:
+    """Some layouts are refused only by the layers that they cannot divide."""
+    from vllm_ascend_sfa.tools.plan.sizing import make_plan
+
+    make_plan(arguments, None)
+
+
+def _labelled(uses: Sequence[Use]) -> dict[str, Use]:
+    """An operator that serves several kinds of layer has a row for each."""
+    labelled, seen = {}, Counter[str]()
+    for name, shapes in uses:
+        label = name + ", fp8" * (shapes.c8_dtype(name) == FP8) + ", window" * shapes.windowed
+        seen[label] += 1
+        labelled[label if seen[label] == 1 else f"{label} ({seen[label]})"] = name, shapes
+    return labelled

@@ -1,0 +1,108 @@
+"""A plan as a table and as JSON."""
+
+import shlex
+from collections.abc import Sequence
+from typing import Any
+
+from vllm_ascend_sfa.runner.report import (
+    cache_bytes_per_token,
+    describe_capacity,
+    describe_layout,
+    describe_weights,
+    table_rows,
+)
+from vllm_ascend_sfa.settings.record import option_record
+from vllm_ascend_sfa.tools.comparison.report import format_table
+from vllm_ascend_sfa.tools.plan.sizing import Plan
+
+_ACCURACY = (
+    "Weights and bytes per token are exact. Activations, graphs and buffers are estimates, and so\n"
+    "is whatever follows from the card's memory."
+)
+_MOST_RANKED = 10
+
+
+def ranked_as_json(plan: Plan) -> dict[str, Any]:
+    return {
+        "command": serve_line(plan),
+        "layout": describe_layout(plan.config),
+        "weight_bytes_per_rank": plan.weights,
+        "cache_bytes_per_token_per_rank": cache_bytes_per_token(plan.caches),
+        "estimated_other_bytes_per_rank": plan.buffers + plan.profile.reserved,
+        "token_capacity": plan.capacity,
+        "fits": plan.fits,
+    }
+
+
+def as_json(plan: Plan) -> dict[str, Any]:
+    record = option_record(plan.config.model_config)
+    return ranked_as_json(plan) | {
+        "max_model_len": plan.config.model_config.max_model_len,
+        "longest_context": plan.longest_context,
+        "error": plan.shortage,
+        "translated": record.translated,
+        "ignored": record.ignored,
+        "notes": record.notices,
+    }
+
+
+def as_text(plan: Plan) -> str:
+    config, profile = plan.config, plan.profile
+    others = {
+        "activations": profile.activations,
+        "workspace": profile.workspace,
+        "graphs": profile.graphs,
+        "buffers": plan.buffers,
+    }
+    sizes = [
+        ("weights", describe_weights(plan.weights, len(plan.caches))),
+        ("other memory", ", ".join(f"{name} {size >> 20:,} MiB" for name, size in others.items())),
+        ("least memory", f"{_gib(plan.least_memory)} on a rank, with {_one_request(plan)}"),
+    ]
+    if plan.capacity:
+        sizes.append(("capacity", describe_capacity(config, plan.capacity)))
+    if plan.longest_context is not None:
+        sizes.append(("longest context", f"{plan.longest_context:,} tokens"))
+    rows = table_rows(config, str(plan.card or "not given (see --card)"), plan.caches, sizes)
+    if plan.fits is not None:
+        rows.append(("result", "FITS" if plan.fits else "DOES NOT FIT"))
+    return f"{format_table(rows)}\n\n{_ACCURACY}"
+
+
+def ranking_as_text(plans: Sequence[Plan]) -> str:
+    best = plans[0]
+    rows = [("layout", f"{'weights':>12}{'bytes/token':>13}{'least memory':>14}{'all tokens':>14}")]
+    for plan in plans[:_MOST_RANKED]:
+        tokens = "-" if plan.capacity is None else "does not fit"
+        if plan.capacity:
+            tokens = f"{plan.capacity * plan.config.parallel_config.data_parallel_size:,}"
+        figures = f"{_gib(plan.weights):>12}{cache_bytes_per_token(plan.caches):>13,}"
+        figures += f"{_gib(plan.least_memory):>14}{tokens:>14}"
+        rows.append((describe_layout(plan.config), figures))
+    shown = f"The first {len(rows) - 1} of {len(plans)} layouts, ranked by memory and not by speed:"
+    parts = [shown, format_table(rows), as_text(best)]
+    if best.fits is not False:
+        parts += [*_hosts(best), serve_line(best)]
+    return "\n\n".join(parts)
+
+
+def serve_line(plan: Plan) -> str:
+    return shlex.join(["vllm", "serve", *plan.arguments])
+
+
+def _hosts(plan: Plan) -> list[str]:
+    parallel, per_host = plan.config.parallel_config, plan.card and plan.card.per_host
+    if not per_host or parallel.nnodes > 1 or parallel.world_size_across_dp <= per_host:
+        return []
+    return [
+        f"This takes {-(-parallel.world_size_across_dp // per_host)} hosts. On each, add --nnodes, "
+        "--node-rank and --master-addr; on all but the first, --headless."
+    ]
+
+
+def _one_request(plan: Plan) -> str:
+    return f"one request of {plan.config.model_config.max_model_len:,} tokens"
+
+
+def _gib(size: int) -> str:
+    return f"{size / 2**30:,.1f} GiB"

@@ -1,0 +1,164 @@
+"""One command's plan, from the code that sizes a real engine's caches."""
+
+from bisect import bisect_left
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import cached_property
+
+import torch
+from vllm.config import VllmConfig
+from vllm.v1.core.kv_cache_planning import get_global_kv_cache_groups, get_kv_cache_configs
+from vllm.v1.core.kv_cache_utils import get_kv_cache_capacity
+
+from vllm_ascend_sfa.device import current_device, npu_environment
+from vllm_ascend_sfa.errors import ConfigurationError
+from vllm_ascend_sfa.layers.operators import operator_shapes
+from vllm_ascend_sfa.ops.ascend.limits import unsupported
+from vllm_ascend_sfa.runner.memory import MemoryProfile, cache_memory, complete_profile
+from vllm_ascend_sfa.runner.report import cache_bytes_per_token, summarise_caches
+from vllm_ascend_sfa.settings.model_values import rope_positions
+from vllm_ascend_sfa.settings.record import option_record
+from vllm_ascend_sfa.tools.plan.card import Card
+from vllm_ascend_sfa.tools.plan.estimates import activation_bytes, buffer_bytes, sampling_bytes
+from vllm_ascend_sfa.tools.plan.late_checks import check_scheduler, check_workers
+from vllm_ascend_sfa.tools.plan.serve_line import engine_config
+from vllm_ascend_sfa.tools.plan.stages import Stage, build_stages
+
+# Tiles have one size on the CPU, and another on every other device.
+_NOT_THE_CPU = torch.device("meta")
+
+
+def make_plan(arguments: Sequence[str], card: Card | None) -> "Plan":
+    """Raises what the engine would raise, except for a shortage of memory."""
+    with _as_chip(card.chip if card else None):
+        config = engine_config(arguments)
+        if card is not None:
+            _check_for_card(config, card)
+    # With a chip, layers would probe the vendor's operators. No size depends on those.
+    with _as_chip(None):
+        stages = build_stages(config)
+        check_workers(config)
+        check_scheduler(config, [stage.cache_configs for stage in stages])
+        return Plan(arguments, config, card, stages)
+
+
+class Plan:
+    """Sizes are bytes on one rank of the pipeline stage that needs most."""
+
+    def __init__(
+        self, arguments: Sequence[str], config: VllmConfig, card: Card | None, stages: list[Stage]
+    ) -> None:
+        self.arguments, self.config, self.card, self._stages = arguments, config, card, stages
+        self.caches = [summarise_caches(stage.caches) for stage in stages]
+        # None where neither a card nor a flag says how much memory the caches get.
+        self.capacity: int | None = None
+        self.shortage: str | None = None
+        cache = config.cache_config
+        if card or cache.kv_cache_memory_bytes or cache.num_gpu_blocks_override:
+            try:
+                self.capacity = _capacity(config, card, stages)
+            except ValueError as error:
+                self.capacity, self.shortage = 0, str(error)
+        fullest = max(stages, key=lambda stage: stage.weight_bytes)
+        self.weights = fullest.weight_bytes
+        self.buffers = buffer_bytes(config)
+        self.profile = _profile(config, card, fullest)
+
+    @property
+    def fits(self) -> bool | None:
+        if self.shortage is not None:
+            return False
+        return None if self.card is None else True
+
+    @property
+    def least_memory(self) -> int:
+        """With the caches of one request of the greatest length, and no block given back."""
+        request = cache_bytes_per_token(self.caches) * self.config.model_config.max_model_len
+        return self.weights + self.buffers + self.profile.reserved + int(request)
+
+    @cached_property
+    def longest_context(self) -> int | None:
+        if self.capacity is None:
+            return None
+        return _longest_context(self.config, self.card, self._stages)
+
+
+@contextmanager
+def _as_chip(chip: str | None) -> Iterator[None]:
+    """Have this process's device answer as the planned one, wherever a rule asks for the chip."""
+    overrides = vars(current_device())
+    overrides["chip"] = lambda: chip
+    try:
+        yield
+    finally:
+        del overrides["chip"]
+
+
+def _check_for_card(config: VllmConfig, card: Card) -> None:
+    if config.compilation_config.cudagraph_mode.has_full_cudagraphs():
+        npu_environment.refuse_settings_that_break_graphs()
+    if card.chip is None:
+        return
+    layers = config.model_config.hf_text_config.num_hidden_layers + bool(config.speculative_config)
+    by_reason = dict[str, dict[str, None]]()
+    for shapes in dict.fromkeys(operator_shapes(config, layer) for layer in range(layers)):
+        for name in shapes.used_operators:
+            if reason := unsupported(name, shapes, card.chip):
+                by_reason.setdefault(reason, {})[name] = None
+    for reason, names in by_reason.items():
+        option_record(config.model_config).notice(
+            f"The slower, portable operators would run {', '.join(names)}: {reason}."
+        )
+
+
+def _profile(config: VllmConfig, card: Card | None, stage: Stage) -> MemoryProfile:
+    spare = 0
+    if card is not None:
+        budget = int(card.memory * config.cache_config.resolved_gpu_memory_utilization)
+        spare = budget - stage.weight_bytes - buffer_bytes(config)
+    peaks = activation_bytes(config), sampling_bytes(config)
+    return complete_profile(config, stage.caches, _NOT_THE_CPU, spare, *peaks)
+
+
+def _capacity(config: VllmConfig, card: Card | None, stages: list[Stage]) -> int:
+    """The steps of vLLM's engine core, between its workers' profiles and their allocation."""
+    profiles = [_profile(config, card, stage) for stage in stages]
+    memory = [
+        config.cache_config.kv_cache_memory_bytes or cache_memory(config, p) for p in profiles
+    ]
+    layers = [stage.cache_configs for stage in stages]
+    caches = get_kv_cache_configs(
+        config, layers, memory, get_global_kv_cache_groups(config, layers)
+    )
+    for stage, profile, cache in zip(stages, profiles, caches, strict=True):
+        total = stage.weight_bytes + buffer_bytes(config) + profile.reserved
+        total += cache.kv_cache_tensors[0].size
+        # An engine does not check this. It runs out of memory.
+        if card is not None and total > card.memory:
+            raise ConfigurationError(
+                "--kv-cache-memory-bytes or --num-gpu-blocks-override",
+                f"a rank would need {total / 2**30:.1f} GiB of {card}",
+                "Lower it, or use more cards",
+            )
+    return get_kv_cache_capacity(config, caches[0])[0]
+
+
+def _longest_context(config: VllmConfig, card: Card | None, stages: list[Stage]) -> int:
+    """The greatest --max-model-len that starts. The workspace grows with it, so each is tried."""
+    model = config.model_config
+    settings = model.max_model_len, model.original_max_model_len
+
+    def is_too_long(length: int) -> bool:
+        model.max_model_len = model.original_max_model_len = length
+        try:
+            _capacity(config, card, stages)
+        except ValueError:
+            return True
+        return False
+
+    limit = max(model.get_and_verify_max_len(None), model.max_model_len)
+    limit = min(limit, rope_positions(model.hf_text_config))
+    try:
+        return bisect_left(range(1, limit + 1), True, key=is_too_long)
+    finally:
+        model.max_model_len, model.original_max_model_len = settings

@@ -1,0 +1,95 @@
+"""The engine's own model, built on the meta device for the first rank of each pipeline stage."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from vllm.config import VllmConfig, set_current_vllm_config
+from vllm.distributed.parallel_state import single_pp_stage
+from vllm.model_executor.model_loader.utils import initialize_model
+from vllm.utils.torch_utils import set_default_torch_dtype
+from vllm.v1.worker.gpu.attn_utils import get_kv_cache_layer_configs
+from vllm.v1.worker.gpu.spec_decode.eagle.utils import load_eagle_model
+
+from vllm_ascend_sfa.cache.layer import CacheLayer
+from vllm_ascend_sfa.checkpoint.checkpoint import Checkpoint
+from vllm_ascend_sfa.checkpoint.loader import keeps_draft_head
+from vllm_ascend_sfa.layers import register_layers
+from vllm_ascend_sfa.runner.memory import weight_bytes
+from vllm_ascend_sfa.runner.shims import planning_shims
+
+
+class Stage(NamedTuple):
+    weight_bytes: int
+    caches: list[CacheLayer]
+    cache_configs: dict[str, Any]
+
+
+@dataclass
+class GroupShape:
+    """As much of a process group as building a model asks for."""
+
+    world_size: int
+    rank_in_group: int = 0
+
+    @property
+    def is_first_rank(self) -> bool:
+        return self.rank_in_group == 0
+
+    @property
+    def is_last_rank(self) -> bool:
+        return self.rank_in_group == self.world_size - 1
+
+    @property
+    def device_group(self) -> "GroupShape":
+        return self
+
+    def size(self) -> int:
+        return self.world_size
+
+
+def build_stages(config: VllmConfig) -> list[Stage]:
+    register_layers()
+    stages = range(config.parallel_config.pipeline_parallel_size)
+    return [_build_stage(config, stage) for stage in stages]
+
+
+def _build_stage(config: VllmConfig, stage: int) -> Stage:
+    parallel = config.parallel_config
+    tp, pcp = parallel.tensor_parallel_size, parallel.prefill_context_parallel_size
+    # Where experts do not divide evenly, the first ranks get one more.
+    groups = {
+        "TP": GroupShape(tp),
+        "PCP": GroupShape(pcp),
+        "DCP": GroupShape(parallel.decode_context_parallel_size),
+        "DP": GroupShape(parallel.data_parallel_size),
+        "EP": GroupShape(tp * pcp * parallel.data_parallel_size),
+        "PP": GroupShape(parallel.pipeline_parallel_size, stage),
+        "PP_SINGLE_STAGE": GroupShape(1) if parallel.pipeline_parallel_size > 1 else None,
+    }
+    layers = config.compilation_config.static_forward_context
+    layers.clear()
+    with (
+        planning_shims(groups),
+        set_current_vllm_config(config),
+        set_default_torch_dtype(config.model_config.dtype),
+        torch.device("meta"),
+    ):
+        models = [initialize_model(config)]
+        if config.speculative_config is not None and stage == parallel.pipeline_parallel_size - 1:
+            models += _build_draft(config, models[0])
+        caches = [layer for layer in layers.values() if isinstance(layer, CacheLayer)]
+        return Stage(weight_bytes(models), caches, get_kv_cache_layer_configs(config))
+
+
+def _build_draft(config: VllmConfig, target: Any) -> list[torch.nn.Module]:
+    """The draft, and modules as large as the tensors that the loader would add to it."""
+    with single_pp_stage():
+        modules = [load_eagle_model(target, config)]
+    checkpoint = config.quant_config.checkpoint if config.quant_config else Checkpoint()
+    model = config.model_config.hf_text_config
+    if keeps_draft_head(checkpoint, model):
+        modules.append(torch.nn.Embedding(*target.lm_head.weight.shape))
+    if checkpoint.has_rotation:
+        modules.append(torch.nn.Linear(model.hidden_size, model.hidden_size, bias=False))
+    return modules

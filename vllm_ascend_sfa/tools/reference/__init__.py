@@ -1,0 +1,1 @@
+"""What transformers computes for a checkpoint, at an engine's precision."""

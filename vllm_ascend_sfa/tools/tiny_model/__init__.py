@@ -1,0 +1,1 @@
+"""`tiny-model`: small checkpoints of each model family."""

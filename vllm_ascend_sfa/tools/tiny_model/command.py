@@ -1,0 +1,39 @@
+"""`vllm-ascend-sfa tiny-model DIR`."""
+
+import argparse
+import sys
+from pathlib import Path
+
+from vllm_ascend_sfa.tools.tiny_model.lookup import LookupModel, make_questions
+from vllm_ascend_sfa.tools.tiny_model.model import ARCHITECTURES, TinyModel
+
+SUMMARY = "write a small checkpoint that follows links through a list, for `vllm serve`"
+
+
+def main(arguments: list[str]) -> int:
+    parser = argparse.ArgumentParser(prog="vllm-ascend-sfa tiny-model", description=SUMMARY)
+    parser.add_argument(
+        "directory", metavar="DIR", type=Path, help="new, empty, or an earlier tiny model"
+    )
+    parser.add_argument(
+        "--architecture",
+        choices=ARCHITECTURES,
+        default=ARCHITECTURES[0],
+        help="default: %(default)s",
+    )
+    parser.add_argument(
+        "--random", action="store_true", help="random weights, whose answers are noise"
+    )
+    options = parser.parse_args(arguments)
+    architecture = options.architecture
+    model = TinyModel(architecture, mtp=True) if options.random else LookupModel(architecture)
+    try:
+        model.write(options.directory)
+    except OSError as error:
+        print(f"{parser.prog}: {error}", file=sys.stderr)
+        return 2
+    print(f"Wrote a tiny {architecture} model to {options.directory}")
+    if not options.random:
+        (example,) = make_questions(1, links=4, hops=3)
+        print(f"It completes {example.prompt!r} with {example.answer!r}")
+    return 0

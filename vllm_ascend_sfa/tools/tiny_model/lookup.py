@@ -1,0 +1,106 @@
+"""A task that a small model can do only if its indexer works: following links through a long list.
+
+    Links: 417->233 905->118 233->905 ...
+    Follow: 417
+
+is continued with `->233->905->118`. Each token of the answer is one lookup.
+"""
+
+import itertools
+import random
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from vllm_ascend_sfa.tools.tiny_model.model import TinyModel, save_model
+from vllm_ascend_sfa.tools.tiny_model.tokenizer import VOCAB_SIZE, build_tokenizer
+
+NUMBERS = range(100, 1000)
+# A link is two tokens: one of each half.
+_NUMBER_TOKENS = (*(f" {number}" for number in NUMBERS), *(f"->{number}" for number in NUMBERS))
+
+LINKS = 4 * TinyModel.index_topk
+"""The usual length of a list: eight times the top-k in tokens."""
+HOPS = 16
+
+
+@dataclass(frozen=True)
+class LookupModel:
+    """The recipe of a checkpoint that does the task, with an MTP layer that does it too.
+
+    Its layers and sizes are those of `TinyModel`, so it runs in the same layouts.
+    """
+
+    architecture: str = TinyModel.architecture
+
+    @property
+    def config(self) -> dict[str, Any]:
+        """The content of config.json."""
+        config = TinyModel(self.architecture, mtp=True).config
+        return config | {"vocab_size": VOCAB_SIZE + len(_NUMBER_TOKENS)}
+
+    def write(self, directory: str | Path) -> Path:
+        """Save weights, config and tokenizer in a new or empty directory, or over a tiny model."""
+        from vllm_ascend_sfa.tools.tiny_model.lookup_weights import lookup_weights
+
+        indexers = TinyModel(self.architecture).indexer_layers
+        weights = lookup_weights(self.config, indexers, NUMBERS)
+        return save_model(directory, self, weights, added_tokens=_NUMBER_TOKENS)
+
+
+@dataclass(frozen=True)
+class Question:
+    """For the completions API, at temperature 0, with as many new tokens as the answer has."""
+
+    prompt: str
+    answer: str
+
+    @property
+    def prompt_tokens(self) -> list[int]:
+        return _tokenizer().encode(self.prompt).ids
+
+    @property
+    def answer_tokens(self) -> list[int]:
+        return _tokenizer().encode(self.answer).ids
+
+
+def make_questions(
+    count: int, links: int = LINKS, hops: int = HOPS, seed: int = 0
+) -> list[Question]:
+    """Questions on one list, so their prompts differ only in the last token.
+
+    The links form one ring, in random order. A list with more links than there are numbers
+    repeats some. The questions start evenly round the ring, so they share as few links as can be.
+    """
+    if links < 2:
+        raise ValueError(f"a list needs at least 2 links, not {links}")
+    generator = random.Random(seed)
+    ring = generator.sample(NUMBERS, min(links, len(NUMBERS)))
+    pairs = itertools.islice(itertools.pairwise(itertools.cycle(ring)), links)
+    listed = [f" {source}->{target}" for source, target in pairs]
+    generator.shuffle(listed)
+
+    def ask(start: int) -> Question:
+        path = (ring[(start + hop) % len(ring)] for hop in range(1, hops + 1))
+        prompt = f"Links:{''.join(listed)}\nFollow: {ring[start]}"
+        return Question(prompt, "".join(f"->{number}" for number in path))
+
+    return [ask(index * len(ring) // count) for index in range(count)]
+
+
+def score(questions: Sequence[Question], answers: Sequence[Sequence[int]]) -> float:
+    """The share of the expected tokens that the answers have in the right place."""
+    expected = [question.answer_tokens for question in questions]
+    right = sum(
+        wanted == given
+        for tokens, answer in zip(expected, answers, strict=True)
+        for wanted, given in zip(tokens, answer, strict=False)
+    )
+    return right / sum(map(len, expected))
+
+
+@cache
+def _tokenizer() -> Any:
+    return build_tokenizer(_NUMBER_TOKENS)

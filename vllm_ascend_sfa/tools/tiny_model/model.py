@@ -1,0 +1,205 @@
+"""A seeded random checkpoint with the head sizes, tensor names and config of the real models."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from vllm_ascend_sfa.tools.tiny_model.tokenizer import (
+    BOS_TOKEN_ID,
+    EOS_TOKEN_ID,
+    VOCAB_SIZE,
+    write_tokenizer,
+)
+
+_MARKER_FILE = "tiny_model.json"
+# transformers has no MTP layer and warns of its weights. It reads only model.safetensors, while
+# vLLM reads every such file.
+MTP_FILE = "mtp.safetensors"
+
+_COMMON_CONFIG: dict[str, Any] = {
+    "attention_bias": False,
+    "bos_token_id": BOS_TOKEN_ID,
+    "eos_token_id": EOS_TOKEN_ID,
+    "first_k_dense_replace": 1,
+    "hidden_act": "silu",
+    "hidden_size": 192,
+    "index_head_dim": 128,
+    "intermediate_size": 512,
+    "kv_lora_rank": 512,
+    "moe_intermediate_size": 128,
+    "moe_layer_freq": 1,
+    "n_routed_experts": 16,
+    "n_shared_experts": 1,
+    "norm_topk_prob": True,
+    "num_attention_heads": 8,
+    "num_experts_per_tok": 4,
+    "num_key_value_heads": 8,
+    "num_nextn_predict_layers": 0,
+    "q_lora_rank": 128,
+    "qk_rope_head_dim": 64,
+    # GLM ships 1e-5. vLLM gives this value to the two latent norms, while transformers fixes
+    # theirs at 1e-6, so only 1e-6 makes both compute the same function.
+    "rms_norm_eps": 1e-6,
+    "routed_scaling_factor": 2.5,
+    "scoring_func": "sigmoid",
+    "tie_word_embeddings": False,
+    "topk_method": "noaux_tc",
+    "vocab_size": VOCAB_SIZE,
+}
+
+_ARCHITECTURE_CONFIG: dict[str, dict[str, Any]] = {
+    "deepseek_v32": {
+        "architectures": ["DeepseekV32ForCausalLM"],
+        "index_n_heads": 64,
+        "max_position_embeddings": 163840,
+        "n_group": 4,
+        "num_hidden_layers": 3,
+        "qk_nope_head_dim": 128,
+        "rope_scaling": {
+            "beta_fast": 32,
+            "beta_slow": 1,
+            "factor": 40,
+            "mscale": 1.0,
+            "mscale_all_dim": 1.0,
+            "original_max_position_embeddings": 4096,
+            "type": "yarn",
+        },
+        "rope_theta": 10000,
+        "topk_group": 2,
+        "torch_dtype": "bfloat16",
+        "v_head_dim": 128,
+    },
+    "glm_moe_dsa": {
+        "architectures": ["GlmMoeDsaForCausalLM"],
+        "dtype": "bfloat16",
+        "index_n_heads": 32,
+        # With four layers: compute, compute, reuse, compute.
+        "index_skip_topk_offset": 2,
+        "index_topk_freq": 2,
+        "indexer_rope_interleave": True,
+        "max_position_embeddings": 202752,
+        "n_group": 1,
+        "num_hidden_layers": 4,
+        "qk_nope_head_dim": 192,
+        "rope_interleave": True,
+        "rope_parameters": {"rope_theta": 1000000, "rope_type": "default"},
+        "topk_group": 1,
+        "v_head_dim": 256,
+    },
+}
+
+ARCHITECTURES = tuple(_ARCHITECTURE_CONFIG)
+
+
+@dataclass(frozen=True)
+class TinyModel:
+    """The recipe of a checkpoint. A field left at None takes its architecture's default.
+
+    DeepSeek-V3.2 defaults to three layers. GLM defaults to four, of which layer 2 reuses the top-k
+    of layer 1 and has no indexer weights. `ship_unused_indexers` adds the weights of such layers,
+    as GLM-5.1 does, and changes no other tensor.
+
+    `mtp` adds a draft layer, and weights the target so that some drafts are accepted and some not.
+    Without `ship_mtp_head` that layer has no copy of the head and the embedding, as in GLM-5.
+    """
+
+    architecture: str = "deepseek_v32"
+    num_layers: int | None = None
+    index_topk: int = 96
+    seed: int = 0
+    index_topk_freq: int | None = None
+    index_skip_topk_offset: int | None = None
+    ship_unused_indexers: bool = False
+    mtp: bool = False
+    ship_mtp_head: bool = True
+
+    def __post_init__(self) -> None:
+        if self.architecture not in ARCHITECTURES:
+            raise ValueError(f"architecture {self.architecture!r} is not one of {ARCHITECTURES}")
+        for name in ("num_layers", "index_topk", "index_topk_freq", "index_skip_topk_offset"):
+            value = getattr(self, name)
+            if value is not None and value < 1:
+                raise ValueError(f"{name} must be at least 1, not {value}")
+        if self.seed < 0:
+            raise ValueError(f"seed must not be negative, not {self.seed}")
+        has_schedule = self.index_topk_freq is not None or self.index_skip_topk_offset is not None
+        if has_schedule and self.architecture != "glm_moe_dsa":
+            raise ValueError("transformers shares top-k between layers only in glm_moe_dsa")
+
+    @property
+    def config(self) -> dict[str, Any]:
+        """The content of config.json."""
+        chosen = {
+            "model_type": self.architecture,
+            "num_hidden_layers": self.num_layers,
+            "num_nextn_predict_layers": int(self.mtp),
+            "index_topk": self.index_topk,
+            "index_topk_freq": self.index_topk_freq,
+            "index_skip_topk_offset": self.index_skip_topk_offset,
+        }
+        config = _COMMON_CONFIG | _ARCHITECTURE_CONFIG[self.architecture]
+        config |= {key: value for key, value in chosen.items() if value is not None}
+        if "index_topk_freq" in config:
+            # vLLM reads the frequency and offset; transformers reads this list.
+            frequency, offset = config["index_topk_freq"], config["index_skip_topk_offset"]
+            config["indexer_types"] = [
+                "shared" if max(layer - offset + 1, 0) % frequency else "full"
+                for layer in range(config["num_hidden_layers"])
+            ]
+        return config
+
+    @property
+    def indexer_layers(self) -> tuple[int, ...]:
+        """The layers that compute their own top-k."""
+        config = self.config
+        kinds = config.get("indexer_types", ["full"] * config["num_hidden_layers"])
+        return tuple(layer for layer, kind in enumerate(kinds) if kind == "full")
+
+    def write(self, directory: str | Path) -> Path:
+        """Save weights, config and tokenizer in a new or empty directory, or over a tiny model."""
+        from vllm_ascend_sfa.tools.tiny_model.random_weights import random_weights
+
+        config = self.config
+        every_layer = range(config["num_hidden_layers"])
+        indexers = every_layer if self.ship_unused_indexers else self.indexer_layers
+        weights = random_weights(config, indexers, self.seed)
+        return save_model(directory, self, weights, ship_mtp_head=self.ship_mtp_head)
+
+
+def save_model(
+    directory: str | Path,
+    recipe: Any,
+    weights: dict[str, Any],
+    *,
+    added_tokens: Sequence[str] = (),
+    ship_mtp_head: bool = True,
+) -> Path:
+    """`recipe` is a dataclass with a `config`."""
+    from safetensors.torch import save_file
+
+    directory, config = Path(directory), recipe.config
+    directory.mkdir(parents=True, exist_ok=True)
+    if any(directory.iterdir()) and not (directory / _MARKER_FILE).is_file():
+        raise FileExistsError(f"{directory} is not empty and does not hold a tiny model")
+    # Written first, so that an interrupted write can be repeated.
+    _write_json(directory / _MARKER_FILE, asdict(recipe))
+
+    prefix = f"model.layers.{config['num_hidden_layers']}."
+    draft = {name: tensor for name, tensor in weights.items() if name.startswith(prefix)}
+    target = {name: tensor for name, tensor in weights.items() if name not in draft}
+    (directory / MTP_FILE).unlink(missing_ok=True)
+    if draft:
+        if ship_mtp_head:
+            draft[f"{prefix}embed_tokens.weight"] = target["model.embed_tokens.weight"]
+            draft[f"{prefix}shared_head.head.weight"] = target["lm_head.weight"]
+        save_file(draft, directory / MTP_FILE, metadata={"format": "pt"})
+    save_file(target, directory / "model.safetensors", metadata={"format": "pt"})
+    _write_json(directory / "config.json", config)
+    write_tokenizer(directory, added_tokens)
+    return directory
+
+
+def _write_json(path: Path, content: dict[str, Any]) -> None:
+    path.write_text(json.dumps(content, indent=2, sort_keys=True) + "\n")
