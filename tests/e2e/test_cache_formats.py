@@ -25,7 +25,7 @@ def _formats(llm, kind):
     return [name.replace(model_format, "float") for _, name, _ in sorted(caches)]
 
 
-def test_scenario_22_an_int8_target_with_a_float_draft(checkpoint):
+def test_an_int8_target_with_a_float_draft(checkpoint):
     layers = {"additional_config": {"indexer_kv_dtype_layers": [0, 1, 2]}}
     options = INT8_CACHES | layers | mtp(kv_cache_dtype="auto")
     with engine(checkpoint(mtp=True), **options) as llm:

@@ -41,7 +41,7 @@ def test_fp8_blocks_under_tp_and_ep_reading_only_local_experts(checkpoint, tmp_p
 
 
 @FP32_ONLY
-def test_scenario_20_the_target_skips_the_rotation_and_the_draft_applies_it(checkpoint, tmp_path):
+def test_the_target_skips_the_rotation_and_the_draft_applies_it(checkpoint, tmp_path):
     """QuaRot alone changes no result, so the model before the rotation is an exact reference."""
     source = checkpoint("glm_moe_dsa", mtp=True)
     written = write_checkpoint(source, tmp_path, {"*": FLOAT}, quarot=True)
@@ -63,7 +63,7 @@ def test_scenario_20_the_target_skips_the_rotation_and_the_draft_applies_it(chec
 
 
 @FP32_ONLY
-def test_scenario_21_each_whole_product_gets_quant_bias_once(checkpoint, tmp_path):
+def test_each_whole_product_gets_quant_bias_once(checkpoint, tmp_path):
     """Under DP, TP and EP, where vLLM would otherwise divide the shared expert's tokens."""
     recipe = mixed({"*shared_experts*": STATIC, "model.layers.0.mlp.*": STATIC}, "glm5-w8a8")
     written = write_checkpoint(checkpoint(), tmp_path, recipe, scale_bits=True)

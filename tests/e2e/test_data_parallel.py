@@ -27,19 +27,19 @@ def test_ranks_draw_different_seeds_for_requests_that_have_none(llm):
     assert len({tuple(output.outputs[0].token_ids) for output in outputs}) == 8
 
 
-def test_scenario_9_uneven_ranks_draft_and_answer_as_one_rank_does(llm):
+def test_uneven_ranks_draft_and_answer_as_one_rank_does(llm):
     llm.ranks = [0, 1, 1]
     assert_drafts_match_reference(llm, run_with_drafts(llm))
     assert replays(llm) > 0
     assert min(draft_replays(llm)) > 0
 
 
-def test_scenario_15_each_token_gets_its_own_experts_output(llm):
+def test_each_token_gets_its_own_experts_output(llm):
     llm.ranks = [0, 1]
     assert_matches_transformers(llm, make_prompts([5, 11]), new_tokens=4)
 
 
-def test_scenarios_8_and_12_an_idle_rank_keeps_step_and_writes_nothing(llm):
+def test_an_idle_rank_keeps_step_and_writes_nothing(llm):
     llm.ranks = [1]
     assert_matches_transformers(llm, make_prompts([140]), new_tokens=6)
     before = llm.collective_rpc("cache_digest")

@@ -17,7 +17,7 @@ def llm(checkpoint):
         yield running
 
 
-def test_scenario_1_every_rank_holds_every_indexer_key(llm):
+def test_every_rank_holds_every_indexer_key(llm):
     # Requests that end at different times return their blocks to the pool out of order.
     llm.generate([{"prompt_token_ids": p} for p in make_prompts([270, 9])], use_tqdm=False)
     llm.collective_rpc("poison_caches")

@@ -130,7 +130,7 @@ def test_nan_stays_in_its_own_request(server):
         list(clients.map(lambda asked: assert_answers(server, asked), map(question, (4, 5))))
 
 
-def test_scenario_25_a_block_that_vllm_copies_takes_every_plane_along(server):
+def test_a_block_that_vllm_copies_takes_every_plane_along(server):
     assert wait_for(lambda: server.post("/reset_prefix_cache", b"")["success"], END_SECONDS)
     server.on_ranks("poison_caches")
     asked = question(6, links=260)

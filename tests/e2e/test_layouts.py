@@ -39,7 +39,7 @@ def test_logprobs_match_transformers_with_graphs_replaying(llm):
     assert replays(llm) - before >= NEW_TOKENS - 1
 
 
-def test_scenario_14_one_token_chunks_are_prefills(llm):
+def test_one_token_chunks_are_prefills(llm):
     """With a budget of 200, these leave chunks of one to three tokens beside decodes."""
     assert_matches_transformers(llm, make_prompts([199, 201, 1, 2, 3], seed=1), new_tokens=4)
 

@@ -23,7 +23,7 @@ from vllm_ascend_sfa.tools.reference.logprobs import Reference
 FP32_ONLY = pytest.mark.skipif(not ON_CPU, reason="exact only in fp32, which needs the CPU")
 
 
-def test_scenario_17_layers_that_reuse_topk_need_no_indexer(checkpoint):
+def test_layers_that_reuse_topk_need_no_indexer(checkpoint):
     schedule = {"num_layers": 8, "index_topk_freq": 4, "index_skip_topk_offset": 3}
     prompts = make_prompts([300])
     with engine(checkpoint("glm_moe_dsa", **schedule)) as llm:
@@ -36,7 +36,7 @@ def test_scenario_17_layers_that_reuse_topk_need_no_indexer(checkpoint):
 
 @FP32_ONLY
 @pytest.mark.parametrize("architecture", ["deepseek_v32", "glm_moe_dsa"])
-def test_scenario_19_both_indexer_rope_styles_select_the_right_keys(checkpoint, architecture):
+def test_both_indexer_rope_styles_select_the_right_keys(checkpoint, architecture):
     model = checkpoint(architecture, index_topk=16)
     (prompt,) = make_prompts([200])
     with engine(model, enforce_eager=True) as llm:
@@ -53,7 +53,7 @@ def test_scenario_19_both_indexer_rope_styles_select_the_right_keys(checkpoint, 
 
 
 @pytest.mark.parametrize("block_size", [16, 64])
-def test_scenario_23_scheduler_and_caches_share_one_block_size(checkpoint, block_size):
+def test_scheduler_and_caches_share_one_block_size(checkpoint, block_size):
     """Every other engine leaves the flag out, and gets 128."""
     parallel = layout(pcp=2, dcp=2, interleave=block_size // 4)
     with engine(checkpoint(), block_size=block_size, **parallel) as llm:

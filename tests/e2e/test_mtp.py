@@ -34,7 +34,7 @@ def with_eager_draft(checkpoint):
     [layout(tp=2, dcp=2, interleave=128), layout(pcp=2), layout(pp=2)],
     ids=["tp2-dcp2", "pcp2", "pp2"],
 )
-def test_scenario_10_replayed_drafts_equal_eager_ones(checkpoint, with_eager_draft, parallel):
+def test_replayed_drafts_equal_eager_ones(checkpoint, with_eager_draft, parallel):
     with engine(checkpoint(mtp=True), **parallel, **mtp()) as llm:
         run = run_with_drafts(llm, PROMPTS)
         assert_drafts_match_reference(llm, run)
@@ -47,7 +47,7 @@ def test_scenario_10_replayed_drafts_equal_eager_ones(checkpoint, with_eager_dra
         assert run.accepted == with_eager_draft.accepted
 
 
-def test_scenario_11_later_steps_reuse_each_requests_own_topk(checkpoint):
+def test_later_steps_reuse_each_requests_own_topk(checkpoint):
     """Requests of unequal lengths join and leave, so the rows to keep move in every step."""
     model = checkpoint("glm_moe_dsa", mtp=True, ship_mtp_head=False)
     with engine(model, **mtp(**SHARING, draft_sample_method="probabilistic")) as llm:

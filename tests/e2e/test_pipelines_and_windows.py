@@ -24,7 +24,7 @@ def _caches(llm, kind):
 
 
 @pytest.mark.parametrize("split", ["4,4", "3,2,3"], ids=["two", "through-a-stage-without-indexer"])
-def test_scenario_16_a_stage_starts_on_a_layer_that_reuses_topk(checkpoint, monkeypatch, split):
+def test_a_stage_starts_on_a_layer_that_reuses_topk(checkpoint, monkeypatch, split):
     monkeypatch.setenv("VLLM_PP_LAYER_PARTITION", split)
     model = checkpoint("glm_moe_dsa", num_layers=8, index_topk_freq=4, index_skip_topk_offset=3)
     with engine(model, **layout(pp=split.count(",") + 1)) as llm:
@@ -33,7 +33,7 @@ def test_scenario_16_a_stage_starts_on_a_layer_that_reuses_topk(checkpoint, monk
 
 
 @pytest.mark.parametrize("int8_layers", [[], [2, 3, 4]], ids=["float", "int8"])
-def test_scenario_18_windows_and_formats_follow_global_layers(checkpoint, monkeypatch, int8_layers):
+def test_windows_and_formats_follow_global_layers(checkpoint, monkeypatch, int8_layers):
     monkeypatch.setenv("VLLM_PP_LAYER_PARTITION", "3,4")
     extra = {"max_attention_window": [128, 256], "indexer_kv_dtype_layers": int8_layers}
     as_given = copy.deepcopy(extra)

@@ -27,7 +27,7 @@ _OF_A_REFUSED_FEATURE = "it tunes a feature that is refused"
 _USERS_CODE = "it names the user's own code"
 
 _LAYOUTS = "tests/e2e/test_layouts.py::test_logprobs_match_transformers_with_graphs_replaying"
-_DRAFTS = "tests/e2e/test_mtp.py::test_scenario_10_replayed_drafts_equal_eager_ones"
+_DRAFTS = "tests/e2e/test_mtp.py::test_replayed_drafts_equal_eager_ones"
 _MEMORY = "tests/e2e/test_models.py::test_the_caches_fill_what_the_memory_profile_leaves"
 _FOUR_CARDS = "tests/e2e/four_card/test_accuracy.py::test_tp2_pcp2_dcp4_with_graphs"
 _INT8 = "tests/e2e/test_int8_caches.py::test_each_cache_works_alone"
@@ -126,7 +126,7 @@ _MODEL: list[SettingClass] = [
 _CACHE: list[SettingClass] = [
     Works(
         "block_size",
-        "tests/e2e/test_models.py::test_scenario_23_scheduler_and_caches_share_one_block_size",
+        "tests/e2e/test_models.py::test_scheduler_and_caches_share_one_block_size",
     ),
     Works("cache_dtype", _INT8),
     Works("gpu_memory_utilization", _MEMORY),
@@ -262,7 +262,7 @@ _SPECULATION: list[SettingClass] = [
     Works("draft_tensor_parallel_size draft_decode_context_parallel_size", _RARE),
     Works(
         "index_share_for_mtp_iteration draft_sample_method",
-        "tests/e2e/test_mtp.py::test_scenario_11_later_steps_reuse_each_requests_own_topk",
+        "tests/e2e/test_mtp.py::test_later_steps_reuse_each_requests_own_topk",
     ),
     Works(
         "kv_cache_dtype",

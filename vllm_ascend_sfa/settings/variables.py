@@ -20,8 +20,7 @@ from vllm_ascend_sfa.settings.classes import (
 VARIABLE_CLASSES: list[SettingClass] = [
     Works(
         "VLLM_PP_LAYER_PARTITION",
-        "tests/e2e/test_pipelines_and_windows.py"
-        "::test_scenario_16_a_stage_starts_on_a_layer_that_reuses_topk",
+        "tests/e2e/test_pipelines_and_windows.py::test_a_stage_starts_on_a_layer_that_reuses_topk",
     ),
     Works(
         """VLLM_BATCH_INVARIANT VLLM_KV_CACHE_LAYOUT VLLM_COMPUTE_NANS_IN_LOGITS

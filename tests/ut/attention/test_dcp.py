@@ -76,7 +76,7 @@ class Shards:
 @pytest.mark.parametrize(
     ("length", "picked", "holder"), [(5, range(5), 0), (600, range(256, 384, 8), 2)]
 )
-def test_scenario_4_ranks_without_picks_add_nothing(length, picked, holder, dtype):
+def test_ranks_without_picks_add_nothing(length, picked, holder, dtype):
     """DCP 4, a 5-token prompt, then 600 tokens with all picks on one rank: zero and minus inf."""
     shards = Shards(Step([(1, length)], [[2, 1]], padding=1), ShardedLayout(128, 4, 128), dtype)
     query, picks = randn(2, 8, 576, seed=1), torch.full((2, 24), -1, dtype=torch.int32)
@@ -93,7 +93,7 @@ def test_scenario_4_ranks_without_picks_add_nothing(length, picked, holder, dtyp
 @pytest.mark.parametrize(
     ("dcp_size", "interleave"), [(1, 1), (2, 1), (2, 16), (4, 4), (8, 16), (16, 1), (16, 4)]
 )
-def test_scenario_5_results_do_not_depend_on_dcp(config, dcp_size, interleave, dtype):
+def test_results_do_not_depend_on_dcp(config, dcp_size, interleave, dtype):
     """DCP 1 to 16, both cache dtypes, 64 heads, context above top-k: both paths equal one rank."""
     step = Step.shuffled([(3, 290), (2, 2), (2, 129)], 16 * dcp_size)
     rank = Rank(config, len(step.table[0]), 16, dcp_size, interleave)
@@ -107,7 +107,7 @@ def test_scenario_5_results_do_not_depend_on_dcp(config, dcp_size, interleave, d
         torch.testing.assert_close(shards.attend_to_gathered(gathers, query, picks), expected)
 
 
-def test_scenario_6_the_ranks_keys_add_up_to_the_querys_own_position(make_config):
+def test_the_ranks_keys_add_up_to_the_querys_own_position(make_config):
     """PCP 2, two shards, interleave 128, MTP 3, queries at 126 to 129: position + 1 keys."""
     sizes = {"prefill_context_parallel_size": 2, "decode_context_parallel_size": 2}
     step = Step([(4, 130)], [[1]], prefilling=[False])
@@ -124,7 +124,7 @@ def test_scenario_6_the_ranks_keys_add_up_to_the_querys_own_position(make_config
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.int8])
-def test_scenario_24_a_large_batch_is_gathered_in_parts_within_the_workspace(config, dtype):
+def test_a_large_batch_is_gathered_in_parts_within_the_workspace(config, dtype):
     """Contexts that together exceed the longest request take several gathers, each in bounds."""
     step = Step.shuffled([(1, 500), (2, MAX_CONTEXT), (3, 300), (2, 320), (4, 33)], 32)
     rank = Rank(config, len(step.table[0]), 16, 2)

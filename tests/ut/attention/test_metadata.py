@@ -43,7 +43,7 @@ def test_without_pcp_a_one_token_chunk_is_a_decode_as_in_a_graph(config):
         (1, [{126: 319, 128: 320, 130: 321}, {127: 319, 129: 320}]),
     ],
 )
-def test_scenario_2_one_rank_writes_each_position(make_config, pcp_size, interleave, slots_by_rank):
+def test_one_rank_writes_each_position(make_config, pcp_size, interleave, slots_by_rank):
     """DCP 2, C8, positions 126 to 130 as decodes and as one step: no other byte changes."""
     config = make_config(prefill_context_parallel_size=pcp_size)
     rows = randn(131, 576, dtype=torch.bfloat16)

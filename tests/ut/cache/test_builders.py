@@ -57,7 +57,7 @@ def test_what_a_graph_reads_keeps_its_address_between_decode_steps(config, dcp_s
 
 
 @pytest.mark.parametrize("dcp_rank", range(4))
-def test_scenario_3_ids_stay_inside_the_cache_at_every_draft_step(make_config, dcp_rank):
+def test_ids_stay_inside_the_cache_at_every_draft_step(make_config, dcp_rank):
     """DCP 4, MTP 3, eight blocks, and a request that fills the highest to its last row."""
     blocks = [2, 7]
     rank = Rank(make_config(), 2, block_size=16, dcp_size=4, dcp_rank=dcp_rank)

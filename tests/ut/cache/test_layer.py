@@ -10,7 +10,7 @@ from vllm_ascend_sfa.cache.write_check import check_last_slot
 INT8_INDEXER = {"indexer_kv_dtype": "int8"}
 
 
-def test_scenario_22_two_configurations_in_one_process_keep_their_own_formats(make_config):
+def test_two_configurations_in_one_process_keep_their_own_formats(make_config):
     configs = [
         make_config(dtype="bfloat16", kv_cache_dtype="int8"),
         make_config(dtype="bfloat16", attention_config=INT8_INDEXER),
@@ -49,7 +49,7 @@ def test_a_row_of_pages_is_one_scheduler_block_in_every_plane(dcp_config):
 
 
 @pytest.mark.parametrize(("requests", "rows"), [(12, 13), (3, 4)])
-def test_scenario_9_rows_beyond_the_metadata_write_nothing(make_config, requests, rows):
+def test_rows_beyond_the_metadata_write_nothing(make_config, requests, rows):
     """A draft step under DP: the model's rows are padded to the busiest rank's, and no more."""
     config = make_config(max_num_seqs=16)
     step = Step.shuffled([(1, 1)] * requests, 128)

@@ -45,7 +45,7 @@ def check_step(config, step, dcp_size, interleave=1):
 
 
 @pytest.mark.parametrize("dcp_size", [1, 2])
-def test_scenario_13_unequal_decodes_beside_a_prefill(config, dcp_size):
+def test_unequal_decodes_beside_a_prefill(config, dcp_size):
     """PCP 2, decodes of 4, 1 and 2 tokens and a 37-token prefill: each lands in its own slot."""
     requests, prefilling = [(4, 34), (1, 17), (2, 65), (37, 37)], [False, False, False, True]
     step = Step.shuffled(requests, BLOCK * dcp_size, prefilling=prefilling)
@@ -66,9 +66,7 @@ def test_scenario_13_unequal_decodes_beside_a_prefill(config, dcp_size):
         ([(3, 3)], [True]),
     ],
 )
-def test_scenario_14_a_tiny_prefill_chunk_is_still_a_prefill(
-    config, requests, prefilling, dcp_size
-):
+def test_a_tiny_prefill_chunk_is_still_a_prefill(config, requests, prefilling, dcp_size):
     """PCP 2: the steps of prompts of 63 and 65 under a budget of 64, and prompts of 1 to 3."""
     step = Step.shuffled(requests, BLOCK * dcp_size, prefilling=prefilling)
     decodes, gathers = check_step(config(2), step, dcp_size)

@@ -72,7 +72,7 @@ def test_damage_is_named(load_changed, recipe, name, change, cause):
 
 
 @pytest.mark.parametrize("name", ["rot.weight", "model.layers.2.shared_head.head.weight"])
-def test_scenario_20_a_rotated_draft_needs_its_own_tensors(load_changed, name):
+def test_a_rotated_draft_needs_its_own_tensors(load_changed, name):
     with pytest.raises(ConfigurationError, match=rf"^{re.escape(name)}: missing"):
         load_changed("glm5-w8a8", {name: delete}, draft=True, quarot=True)
 

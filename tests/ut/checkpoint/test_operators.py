@@ -98,7 +98,7 @@ def test_sums_beyond_fp32s_integers_are_exact():
 
 
 @pytest.mark.parametrize("of_inputs", [True, False], ids=["row-parallel", "column-parallel"])
-def test_scenario_21_static_shares_add_quant_bias_once(of_inputs):
+def test_static_shares_add_quant_bias_once(of_inputs):
     tensors, weight, rounding = quantise(STATIC, "o_proj", matrix())
     # What the writer folds in for a layer that has a bias of its own.
     model_bias = torch.arange(OUTPUTS, dtype=torch.int32) * 100

@@ -52,7 +52,7 @@ def test_int8_rotates_keys_and_queries_before_quantising(make_config, dtype, rot
 
 
 @pytest.mark.parametrize("attention_config", [{}, INT8], ids=["float", "int8"])
-def test_scenario_1_every_dcp_rank_holds_all_keys_and_picks_alike(make_config, attention_config):
+def test_every_dcp_rank_holds_all_keys_and_picks_alike(make_config, attention_config):
     """DCP 2, interleave 128, 300 tokens in chunks of 100: all keys, but 172 and 128 main rows."""
     config = make_config(
         tensor_parallel_size=2,

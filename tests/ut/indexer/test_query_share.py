@@ -77,7 +77,7 @@ def test_decodes_stay_whole_and_take_turns():
 
 
 @pytest.mark.parametrize("ranks", [2, 8])
-def test_scenario_7_padded_requests_have_no_keys_on_any_rank(ranks):
+def test_padded_requests_have_no_keys_on_any_rank(ranks):
     """Graph size 80, MTP 3, every request count. Two ranks cut each request, and eight do not."""
     for rank in range(ranks):
         dealt, buffers, addresses = deal(np.full(20, 4), ranks, rank), None, set()

@@ -89,7 +89,7 @@ def test_any_batch_with_any_loose_context_bound(requests, padding, slack):
 
 @pytest.mark.parametrize("cache_dtype", [torch.float32, torch.int8])
 @pytest.mark.parametrize("tile", [1, 3 * HEADS * 512, 7 * HEADS * 512])
-def test_scenario_24_same_top_k_under_any_tiling(tile, cache_dtype, monkeypatch):
+def test_same_top_k_under_any_tiling(tile, cache_dtype, monkeypatch):
     """Cutting queries and keys into smaller tiles changes no pick."""
     step = Step.shuffled([(1, 700)] * 2 + [(2, 90)] * 4 + [(9, 600)], BLOCK)
     query, weights, keys = inputs(step)

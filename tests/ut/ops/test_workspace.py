@@ -47,7 +47,7 @@ def attention_scratch(tokens, cache_dtype, partial):
 
 
 @pytest.mark.parametrize("cache_dtype", [torch.bfloat16, torch.int8])
-def test_scenario_24_indexer_memory_does_not_grow_with_tokens_times_context(cache_dtype):
+def test_indexer_memory_does_not_grow_with_tokens_times_context(cache_dtype):
     """At 131072 context, a chunk whose score matrix alone exceeds the workspace stays inside it."""
     assert workspace_bytes(CPU) < 72 * 131072 * 4
     few, many = (indexer_peak(QueryRun(1, n), 131072, 1, cache_dtype) for n in (16, 72))
@@ -64,16 +64,14 @@ def test_scenario_24_indexer_memory_does_not_grow_with_tokens_times_context(cach
         (QueryRun(64, 1), 3072, 32, 1024),
     ],
 )
-def test_scenario_24_indexer_stays_in_its_workspace_with_real_heads(
-    run, context, heads, block_size
-):
+def test_indexer_stays_in_its_workspace_with_real_heads(run, context, heads, block_size):
     """Long contexts, wide decode batches and the largest block size all fit."""
     assert indexer_peak(run, context, heads, torch.int8, block_size) <= workspace_bytes(CPU)
 
 
 @pytest.mark.parametrize("partial", [False, True])
 @pytest.mark.parametrize("cache_dtype", [torch.bfloat16, torch.int8])
-def test_scenario_24_attention_memory_does_not_grow_with_tokens(cache_dtype, partial):
+def test_attention_memory_does_not_grow_with_tokens(cache_dtype, partial):
     """With 128 heads and top-k 2048, the picked rows of eight tokens would exceed the workspace."""
     assert workspace_bytes(CPU) < 8 * TOP_K * 576 * 4
     few, many = (attention_scratch(tokens, cache_dtype, partial) for tokens in (2, 8))

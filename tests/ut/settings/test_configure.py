@@ -101,7 +101,7 @@ def test_a_declared_cache_scheme_sets_the_targets_and_the_drafts_main_cache(make
 
 
 @pytest.mark.parametrize(("asked", "size"), [(None, 128), (16, 16), (64, 64), (128, 128)])
-def test_scenario_23_scheduler_and_both_caches_agree_on_the_block_size(make_config, asked, size):
+def test_scheduler_and_both_caches_agree_on_the_block_size(make_config, asked, size):
     """With the flag omitted, or 16, 64 or 128, nothing changes the size afterwards."""
     config = make_config(**{"block_size": asked} if asked else {})
     layers = cache_layers(config)
@@ -112,7 +112,7 @@ def test_scenario_23_scheduler_and_both_caches_agree_on_the_block_size(make_conf
 
 
 @pytest.mark.parametrize("size", [8, 24, 2048])
-def test_scenario_23_other_block_sizes_are_refused_at_start_up(make_config, size):
+def test_other_block_sizes_are_refused_at_start_up(make_config, size):
     """The vendor's operators would not take them."""
     with refused(f"--block-size {size}", "multiples of 16 up to 1024", "128"):
         make_config(block_size=size)
