@@ -12,7 +12,7 @@ from vllm.v1.attention.backend import (
 )
 from vllm.v1.kv_cache_interface import KVCacheLayout
 
-from vllm_ascend_sfa.settings import DEFAULT_BLOCK_SIZE
+from vllm_ascend_sfa.cache.spec import DEFAULT_BLOCK_SIZE
 
 
 class SparseImpl(AttentionImplBase):

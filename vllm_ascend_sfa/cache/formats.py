@@ -24,6 +24,7 @@ Planes = tuple[torch.Tensor, ...]
 
 @dataclass(frozen=True)
 class Plane:
+    name: str
     dtype: torch.dtype
     width: int
 
@@ -67,15 +68,15 @@ class CacheFormat:
 def main_format(dtype: torch.dtype) -> CacheFormat:
     """Latent and rope planes of a float `dtype`, or the packed 656-byte row for an 8-bit one."""
     if dtype.itemsize == 1:
-        return CacheFormat((Plane(dtype, C8_ROW_BYTES),))
-    return CacheFormat((Plane(dtype, LATENT_WIDTH), Plane(dtype, ROPE_WIDTH)))
+        return CacheFormat((Plane("packed", dtype, C8_ROW_BYTES),))
+    return CacheFormat((Plane("latent", dtype, LATENT_WIDTH), Plane("rope", dtype, ROPE_WIDTH)))
 
 
 def indexer_format(dtype: torch.dtype) -> CacheFormat:
     """A key plane of `dtype`, followed for an 8-bit one by a plane of scales."""
-    keys = Plane(dtype, INDEXER_WIDTH)
+    keys = Plane("key", dtype, INDEXER_WIDTH)
     if dtype.itemsize == 1:
-        return CacheFormat((keys, Plane(INDEXER_SCALE_DTYPES[dtype], 1)))
+        return CacheFormat((keys, Plane("scale", INDEXER_SCALE_DTYPES[dtype], 1)))
     return CacheFormat((keys,))
 
 

@@ -1,6 +1,6 @@
 """A paged cache that knows its own format and layout."""
 
-from dataclasses import dataclass
+from types import EllipsisType
 from typing import Any, ClassVar
 
 import torch
@@ -11,46 +11,31 @@ from vllm.forward_context import get_forward_context
 from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
 from vllm.model_executor.models.utils import extract_layer_index
 from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager, SlidingWindowManager
-from vllm.v1.kv_cache_interface import MLAAttentionSpec
 
 from vllm_ascend_sfa.cache.backend import SparseBackend
-from vllm_ascend_sfa.cache.formats import CacheFormat, Planes, movable
-from vllm_ascend_sfa.cache.layouts import CacheLayout
-from vllm_ascend_sfa.settings.additional import attention_window, frees_past_blocks
-
-
-@dataclass(frozen=True, kw_only=True)
-class SparseCacheSpec(MLAAttentionSpec):
-    """Tells vLLM the size of a page, and the layer's metadata builder how to address it."""
-
-    format: CacheFormat
-    layout: CacheLayout
-
-
-def cache_spec(cache_format: CacheFormat, layout: CacheLayout) -> SparseCacheSpec:
-    copies = layout.rows_per_page // layout.block_size
-    # All pages are plain bytes to vLLM. With two dtypes it would zero new pages, on the
-    # assumption that a page's bytes are adjacent, and so wipe parts of other blocks.
-    return SparseCacheSpec(
-        block_size=layout.block_size,
-        num_kv_heads=1,
-        max_tp_shards=1,
-        head_size=cache_format.bytes_per_token * copies,
-        dtype=torch.uint8,
-        format=cache_format,
-        layout=layout,
-    )
+from vllm_ascend_sfa.cache.formats import Planes
+from vllm_ascend_sfa.cache.spec import SparseCacheSpec, frees_past_blocks
+from vllm_ascend_sfa.cache.spec import cache_spec as cache_spec
+from vllm_ascend_sfa.settings.additional import attention_window
 
 
 class CacheLayer(nn.Module, AttentionLayerBase):
     backend: ClassVar[type[SparseBackend]]
     row_width: ClassVar[int]
 
-    def __init__(self, name: str, spec: SparseCacheSpec, config: VllmConfig) -> None:
+    def __init__(
+        self,
+        name: str,
+        spec: SparseCacheSpec,
+        config: VllmConfig,
+        window: int | EllipsisType | None = ...,
+    ) -> None:
         super().__init__()
         self.layer_name = name
         self.spec = spec
-        self.window = attention_window(config, extract_layer_index(name))
+        self.window = (
+            attention_window(config, extract_layer_index(name)) if window is ... else window
+        )
         self.impl = self.backend.get_impl_cls()()
         self.kv_cache: Planes = ()
         config.compilation_config.static_forward_context[name] = self
@@ -64,16 +49,14 @@ class CacheLayer(nn.Module, AttentionLayerBase):
         return FullAttentionManager.layer_config(self.spec)
 
     def bind_kv_cache(self, kv_cache: torch.Tensor) -> None:
-        self.kv_cache = self.spec.format.split(kv_cache, self.spec.block_size)
+        self.kv_cache = self.spec.planes(kv_cache)
 
     def store(self, rows: torch.Tensor, slots: torch.Tensor, cache: Planes) -> None:
         """Write rows [T, row_width] into planes of this layer's format."""
         raise NotImplementedError
 
     def pages(self) -> list[torch.Tensor]:
-        """Each plane with one row for each scheduler block, replicas included."""
-        rows = self.spec.layout.rows_per_page
-        return [movable(plane).view(-1, rows * plane.shape[-1]) for plane in self.kv_cache]
+        return self.spec.pages(self.kv_cache)
 
     def step_metadata(self) -> Any:
         """This step's metadata, or None in the memory profile, which runs before caches exist."""

@@ -26,8 +26,7 @@ def check_last_slot(layer: CacheLayer, dtype: torch.dtype) -> None:
         return result
 
     page = torch.zeros(spec.page_size_bytes, dtype=torch.uint8, device=device)
-    small = spec.format.split(page, spec.block_size)
-    if not torch.equal(write_and_read(layer.kv_cache), write_and_read(small)):
+    if not torch.equal(write_and_read(layer.kv_cache), write_and_read(spec.planes(page))):
         raise ConfigurationError(
             layer.layer_name,
             "a write to the last slot of this cache did not arrive",

@@ -35,6 +35,15 @@ def main_cache_format(config: VllmConfig) -> CacheFormat:
     return main_format(resolve_dtype("--kv-cache-dtype", asked, config.model_config.dtype))
 
 
+def draft_cache_format(config: VllmConfig) -> CacheFormat:
+    """The draft's main cache, from the target's `config` or from the draft's copy."""
+    draft = config.speculative_config
+    if draft is None or draft.kv_cache_dtype is None:
+        return main_cache_format(config)
+    option = "kv_cache_dtype in --speculative-config"
+    return main_format(resolve_dtype(option, draft.kv_cache_dtype, config.model_config.dtype))
+
+
 def indexer_cache_format(config: VllmConfig, layer: int | None = None) -> CacheFormat:
     """The format of one layer, by its number in the whole model, or the one that was asked for."""
     model_dtype = config.model_config.dtype

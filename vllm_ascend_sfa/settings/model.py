@@ -4,14 +4,15 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
+from transformers import PreTrainedConfig
 from vllm.config import ModelConfig
 
 from vllm_ascend_sfa.cache.formats import INDEXER_WIDTH, LATENT_WIDTH, ROPE_WIDTH
 from vllm_ascend_sfa.errors import ConfigurationError
+from vllm_ascend_sfa.models import ModelSpec, families, family_of
+from vllm_ascend_sfa.models.spec import TOPK_SHARING_DEFAULTS
 from vllm_ascend_sfa.settings.json_files import is_present, read_object
 from vllm_ascend_sfa.settings.model_values import bad_value, check_values, rope_positions
-
-ARCHITECTURES = ("DeepseekV32ForCausalLM", "GlmMoeDsaForCausalLM")
 
 _REQUIRED_VALUES = {
     "kv_lora_rank": LATENT_WIDTH,
@@ -23,16 +24,14 @@ _REQUIRED_VALUES = {
     "llama_4_scaling": None,
 }
 
-_SHARING_DEFAULTS = {"index_topk_freq": 1, "index_skip_topk_offset": 2}
-
 
 def read_model_config(path: str | PathLike[str]) -> dict[str, Any]:
     """config.json. transformers computes with its sizes before `check_model` can see them."""
     settings = read_object(path)
-    if settings.get("architectures") in [[name] for name in ARCHITECTURES]:
+    if settings.get("architectures") in [[each.architecture] for each in families().values()]:
         check_values(settings, str(path))
         # transformers and the draft's model class take an absent key, but fail on a null.
-        for key in _SHARING_DEFAULTS:
+        for key in TOPK_SHARING_DEFAULTS:
             if key in settings and settings[key] is None:
                 del settings[key]
         # Asked for MTP, vLLM would divide by a zero here before the plugin could refuse.
@@ -42,10 +41,11 @@ def read_model_config(path: str | PathLike[str]) -> dict[str, Any]:
 
 
 def check_model(model: ModelConfig) -> None:
-    if model.architecture not in ARCHITECTURES:
+    if family_of(model.architecture) is None:
+        served = " and ".join(each.architecture for each in families().values())
         raise ConfigurationError(
             f"Architecture {model.architecture}",
-            f"vllm-ascend-sfa serves only {' and '.join(ARCHITECTURES)}",
+            f"vllm-ascend-sfa serves only {served}",
             "Serve it with another platform plugin, chosen through VLLM_PLUGINS",
         )
     config = model.hf_text_config
@@ -75,7 +75,7 @@ def _check_length(length: int, positions: int) -> None:
         )
 
 
-def _check_routing(config: Any, file: str) -> None:
+def _check_routing(config: PreTrainedConfig, file: str) -> None:
     experts, groups = config.n_routed_experts, config.n_group
     # A group is ranked by its two best experts.
     if experts % groups or (groups > 1 and experts < 2 * groups):
@@ -88,22 +88,17 @@ def _check_routing(config: Any, file: str) -> None:
         raise bad_value("num_experts_per_tok", config.num_experts_per_tok, wanted, file)
 
 
-def reusing_layers(config: Any) -> set[int]:
-    """The layers that attend to an earlier layer's top-k, by the rule of vLLM's model class."""
-    layers = range(config.num_hidden_layers)
-    if (pattern := getattr(config, "index_topk_pattern", None)) is not None:
-        return {layer for layer, mark in zip(layers, pattern, strict=False) if mark == "S"}
-    first = config.index_skip_topk_offset - 1
-    return {layer for layer in layers if max(layer - first, 0) % config.index_topk_freq}
+def reusing_layers(config: PreTrainedConfig) -> frozenset[int]:
+    return ModelSpec.of(config).reusing_layers
 
 
-def _settle_topk_sharing(config: Any) -> None:
+def _settle_topk_sharing(config: PreTrainedConfig) -> None:
     """Make vLLM's model class reuse top-k in every layer that has no indexer weights.
 
     vLLM reads the pattern, or the frequency and offset, and fails on a null. transformers reads
     `indexer_types`, which also tells which layers have no weights.
     """
-    for key, default in _SHARING_DEFAULTS.items():
+    for key, default in TOPK_SHARING_DEFAULTS.items():
         if getattr(config, key, None) is None:
             setattr(config, key, default)
 
@@ -115,7 +110,7 @@ def _settle_topk_sharing(config: Any) -> None:
         pattern = "".join("S" if layer in weightless else "F" for layer in layers)
         config.index_topk_pattern = pattern
 
-    reusing = reusing_layers(config)
+    reusing = ModelSpec.of(config).reusing_layers
     schedule = (
         "index_topk_freq and index_skip_topk_offset" if pattern is None else "index_topk_pattern"
     )

@@ -4,8 +4,10 @@ import json
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
+from vllm_ascend_sfa.models import ModelSpec, families
 from vllm_ascend_sfa.tools.tiny_model.tokenizer import (
     BOS_TOKEN_ID,
     EOS_TOKEN_ID,
@@ -49,48 +51,7 @@ _COMMON_CONFIG: dict[str, Any] = {
     "vocab_size": VOCAB_SIZE,
 }
 
-_ARCHITECTURE_CONFIG: dict[str, dict[str, Any]] = {
-    "deepseek_v32": {
-        "architectures": ["DeepseekV32ForCausalLM"],
-        "index_n_heads": 64,
-        "max_position_embeddings": 163840,
-        "n_group": 4,
-        "num_hidden_layers": 3,
-        "qk_nope_head_dim": 128,
-        "rope_scaling": {
-            "beta_fast": 32,
-            "beta_slow": 1,
-            "factor": 40,
-            "mscale": 1.0,
-            "mscale_all_dim": 1.0,
-            "original_max_position_embeddings": 4096,
-            "type": "yarn",
-        },
-        "rope_theta": 10000,
-        "topk_group": 2,
-        "torch_dtype": "bfloat16",
-        "v_head_dim": 128,
-    },
-    "glm_moe_dsa": {
-        "architectures": ["GlmMoeDsaForCausalLM"],
-        "dtype": "bfloat16",
-        "index_n_heads": 32,
-        # With four layers: compute, compute, reuse, compute.
-        "index_skip_topk_offset": 2,
-        "index_topk_freq": 2,
-        "indexer_rope_interleave": True,
-        "max_position_embeddings": 202752,
-        "n_group": 1,
-        "num_hidden_layers": 4,
-        "qk_nope_head_dim": 192,
-        "rope_interleave": True,
-        "rope_parameters": {"rope_theta": 1000000, "rope_type": "default"},
-        "topk_group": 1,
-        "v_head_dim": 256,
-    },
-}
-
-ARCHITECTURES = tuple(_ARCHITECTURE_CONFIG)
+ARCHITECTURES = tuple(families())
 
 
 @dataclass(frozen=True)
@@ -116,8 +77,9 @@ class TinyModel:
     ship_mtp_head: bool = True
 
     def __post_init__(self) -> None:
-        if self.architecture not in ARCHITECTURES:
-            raise ValueError(f"architecture {self.architecture!r} is not one of {ARCHITECTURES}")
+        known = families()
+        if self.architecture not in known:
+            raise ValueError(f"architecture {self.architecture!r} is not one of {tuple(known)}")
         for name in ("num_layers", "index_topk", "index_topk_freq", "index_skip_topk_offset"):
             value = getattr(self, name)
             if value is not None and value < 1:
@@ -125,28 +87,33 @@ class TinyModel:
         if self.seed < 0:
             raise ValueError(f"seed must not be negative, not {self.seed}")
         has_schedule = self.index_topk_freq is not None or self.index_skip_topk_offset is not None
-        if has_schedule and self.architecture != "glm_moe_dsa":
-            raise ValueError("transformers shares top-k between layers only in glm_moe_dsa")
+        sharing = [name for name, each in known.items() if "index_topk_freq" in each.tiny_config]
+        if has_schedule and self.architecture not in sharing:
+            raise ValueError(
+                f"transformers shares top-k between layers only in {' and '.join(sharing)}"
+            )
 
     @property
     def config(self) -> dict[str, Any]:
         """The content of config.json."""
+        family = families()[self.architecture]
         chosen = {
-            "model_type": self.architecture,
+            "architectures": [family.architecture],
+            "model_type": family.model_type,
             "num_hidden_layers": self.num_layers,
             "num_nextn_predict_layers": int(self.mtp),
             "index_topk": self.index_topk,
             "index_topk_freq": self.index_topk_freq,
             "index_skip_topk_offset": self.index_skip_topk_offset,
         }
-        config = _COMMON_CONFIG | _ARCHITECTURE_CONFIG[self.architecture]
+        config = _COMMON_CONFIG | dict(family.tiny_config)
         config |= {key: value for key, value in chosen.items() if value is not None}
         if "index_topk_freq" in config:
             # vLLM reads the frequency and offset; transformers reads this list.
-            frequency, offset = config["index_topk_freq"], config["index_skip_topk_offset"]
+            model = ModelSpec.of(SimpleNamespace(**config))
             config["indexer_types"] = [
-                "shared" if max(layer - offset + 1, 0) % frequency else "full"
-                for layer in range(config["num_hidden_layers"])
+                "full" if model.has_indexer(layer) else "shared"
+                for layer in range(model.num_layers)
             ]
         return config
 

@@ -1,0 +1,34 @@
+"""Each layer's window, cache formats and top-k source, from the model and the user's settings."""
+
+from vllm.config import VllmConfig
+
+from vllm_ascend_sfa.models import LayerSpec, ModelSpec, model_spec
+from vllm_ascend_sfa.settings.additional import attention_window
+from vllm_ascend_sfa.settings.formats import (
+    draft_cache_format,
+    indexer_cache_format,
+    main_cache_format,
+)
+
+
+def layer_spec(config: VllmConfig, index: int) -> LayerSpec:
+    """By the layer's number in the whole model, in which the draft follows the target's last."""
+    model, draft = model_spec(config), config.speculative_config
+    is_draft, topk_source = index >= model.num_layers, model.topk_source(index)
+    if is_draft and draft is not None:
+        model = ModelSpec.of(draft.draft_model_config.hf_text_config)
+    return LayerSpec(
+        model=model,
+        index=index,
+        is_draft=is_draft,
+        topk_source=topk_source,
+        window=attention_window(config, index),
+        main_format=draft_cache_format(config) if is_draft else main_cache_format(config),
+        indexer_format=indexer_cache_format(config, index),
+    )
+
+
+def layer_specs(config: VllmConfig) -> list[LayerSpec]:
+    """The layers of all pipeline stages, then the draft's if the engine drafts."""
+    count = model_spec(config).num_layers + (config.speculative_config is not None)
+    return [layer_spec(config, index) for index in range(count)]
