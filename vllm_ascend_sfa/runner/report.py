@@ -9,7 +9,7 @@ from vllm.model_executor.models.utils import extract_layer_index
 
 from vllm_ascend_sfa.cache.layer import CacheLayer
 from vllm_ascend_sfa.indexer.layer import IndexerLayer
-from vllm_ascend_sfa.settings.additional import splits_selection
+from vllm_ascend_sfa.settings.parsed import settings_of
 from vllm_ascend_sfa.settings.record import option_record
 
 Row = tuple[str, str]
@@ -62,7 +62,7 @@ def describe_layout(config: VllmConfig) -> str:
         "EP": tp * pcp * parallel.data_parallel_size if parallel.enable_expert_parallel else 1,
     }
     parts = [f"TP {tp}", *(f"{name} {size}" for name, size in sizes.items() if size > 1)]
-    return ", ".join([*parts, "DSA-CP"] if splits_selection(config) else parts)
+    return ", ".join([*parts, "DSA-CP"] if settings_of(config).enable_dsa_cp else parts)
 
 
 def describe_capacity(config: VllmConfig, tokens: int) -> str:
@@ -82,7 +82,8 @@ def _on_which_ranks(stages: int) -> str:
 def table_rows(
     config: VllmConfig, device: str, stages: Sequence[Sequence[CacheSummary]], sizes: Iterable[Row]
 ) -> list[Row]:
-    parallel, record = config.parallel_config, option_record(config.model_config)
+    parallel, settings = config.parallel_config, settings_of(config)
+    notices = settings.noting(notices=option_record(config.model_config).notices).notices
     layout = f"{describe_layout(config)}; blocks of {config.cache_config.block_size}"
     if parallel.decode_context_parallel_size > 1:
         layout += f", interleave {parallel.cp_kv_cache_interleave_size}"
@@ -93,9 +94,9 @@ def table_rows(
         ("bytes per token", f"{cache_bytes_per_token(stages):,} {_on_which_ranks(len(stages))}"),
         *sizes,
         ("graph mode", _describe_graphs(config)),
-        ("translated", "; ".join(record.translated)),
-        ("ignored", ", ".join(record.ignored)),
-        *(("note", notice) for notice in record.notices),
+        ("translated", "; ".join(settings.translated)),
+        ("ignored", ", ".join(settings.ignored)),
+        *(("note", notice) for notice in notices),
     ]
     return [(name, value) for name, value in rows if value]
 

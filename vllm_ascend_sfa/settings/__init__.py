@@ -2,21 +2,23 @@
 
 from vllm.config import CompilationMode, CUDAGraphMode, VllmConfig
 
-from vllm_ascend_sfa.settings.additional import (
-    asks_for_dsa_cp,
-    attention_window,
-    frees_past_blocks,
-    splits_selection,
-)
 from vllm_ascend_sfa.settings.fields import ignore_fields, refuse_fields
 from vllm_ascend_sfa.settings.formats import indexer_cache_format, main_cache_format
-from vllm_ascend_sfa.settings.layout import check_executor, check_paging, check_stages
+from vllm_ascend_sfa.settings.hints import with_hints
+from vllm_ascend_sfa.settings.keys import given_keys, read_own_keys
+from vllm_ascend_sfa.settings.layout import (
+    check_executor,
+    check_paging,
+    check_stages,
+    frees_past_blocks,
+)
 from vllm_ascend_sfa.settings.model import check_model
 from vllm_ascend_sfa.settings.operators import forced_portable
-from vllm_ascend_sfa.settings.record import OptionRecord, option_record
+from vllm_ascend_sfa.settings.parsed import Settings, add_notice, settings_of
+from vllm_ascend_sfa.settings.record import option_record
 from vllm_ascend_sfa.settings.speculation import check_speculation
 from vllm_ascend_sfa.settings.spellings import translate_spellings
-from vllm_ascend_sfa.settings.upstream import ignore_keys, refuse_keys
+from vllm_ascend_sfa.settings.upstream import ignored_keys, notices_on_keys, refuse_keys
 from vllm_ascend_sfa.settings.variables import ignored_variables, refuse_variables
 
 DEFAULT_BLOCK_SIZE = 128
@@ -27,24 +29,22 @@ def configure(config: VllmConfig) -> None:
     """Complete and check a configuration before any worker starts. vLLM may call this again."""
     if not config.cache_config.user_specified_block_size:
         config.cache_config.block_size = DEFAULT_BLOCK_SIZE
-    record = OptionRecord()
     if config.model_config is not None:
-        record = option_record(config.model_config)
         check_model(config.model_config)
         refuse_fields(config)
         refuse_variables(config)
-        refuse_keys(config)
-        if not record.settled:
-            translate_spellings(config)
-            ignore_keys(config)
-            record.ignored += [*ignored_variables(), *ignore_fields(config)]
-            record.settled = True
+        # Later passes see vLLM's own defaults and the draft's overrides, which are not the user's.
+        if not isinstance(config.additional_config, Settings):
+            config.additional_config = _read_settings(config)
         check_paging(config)
         check_stages(config)
         check_executor(config)
         check_speculation(config)
-        _check_layer_settings(config, record)
-    _choose_graph_mode(config, record)
+        _check_layer_settings(config)
+        record, settings = option_record(config.model_config), settings_of(config)
+        record.translated, record.ignored = list(settings.translated), list(settings.ignored)
+        record.notices = list(settings.notices)
+    _choose_graph_mode(config)
 
     parallel = config.parallel_config
     if parallel.worker_cls == "auto":
@@ -53,30 +53,49 @@ def configure(config: VllmConfig) -> None:
     config.kernel_config.enable_jit_warmup = False
 
 
-def _check_layer_settings(config: VllmConfig, record: OptionRecord) -> None:
+def _read_settings(config: VllmConfig) -> Settings:
+    """This also rewrites the fields of `config` that are spelt the old way, or ignored."""
+    given = given_keys(config.additional_config)
+    refuse_keys(given, config)
+    settings = translate_spellings(read_own_keys(given, config), given, config)
+    settings = settings.noting(
+        translated=_translated_graph_mode(config),
+        ignored=[*ignored_keys(given), *ignored_variables(), *ignore_fields(config)],
+        notices=notices_on_keys(given, config),
+    )
+    if settings.enable_dsa_cp and config.parallel_config.tensor_parallel_size == 1:
+        notice = "enable_dsa_cp changes nothing: it divides work between TP ranks."
+        settings = settings.model_copy(update={"enable_dsa_cp": False}).noting(notices=[notice])
+    return with_hints(settings, given)
+
+
+def _check_layer_settings(config: VllmConfig) -> None:
     """Read now what layers read when they are built, so that a mistake stops no worker."""
     main_cache_format(config)
     indexer_cache_format(config)
     forced_portable(config)
-    if asks_for_dsa_cp(config) and not splits_selection(config):
-        record.notice("enable_dsa_cp changes nothing: it divides work between TP ranks.")
-    layers = range(config.model_config.hf_text_config.num_hidden_layers + 1)
-    if any(attention_window(config, layer) for layer in layers) and not frees_past_blocks(config):
-        record.notice(
+    model, settings = config.model_config, settings_of(config)
+    layers = range(model.hf_text_config.num_hidden_layers + 1)
+    has_windows = any(settings.window(layer, model.max_model_len) for layer in layers)
+    if has_windows and not frees_past_blocks(config):
+        add_notice(
+            config,
             "Layers with a window keep all their blocks: vLLM frees none under DCP, or with its "
-            "hybrid cache manager off."
+            "hybrid cache manager off.",
         )
 
 
-def _choose_graph_mode(config: VllmConfig, record: OptionRecord) -> None:
+def _translated_graph_mode(config: VllmConfig) -> list[str]:
+    asked = config.compilation_config.cudagraph_mode
+    if asked in (None, CUDAGraphMode.NONE, CUDAGraphMode.FULL_DECODE_ONLY):
+        return []
+    return [f"cudagraph_mode {asked.name} to FULL_DECODE_ONLY"]
+
+
+def _choose_graph_mode(config: VllmConfig) -> None:
+    """Only decode steps are captured, since a prefill's shapes depend on its lengths."""
     compilation = config.compilation_config
     compilation.mode = CompilationMode.NONE
-
     asked = compilation.cudagraph_mode
-    if asked == CUDAGraphMode.NONE or (asked is None and config.optimization_level == 0):
-        compilation.cudagraph_mode = CUDAGraphMode.NONE
-        return
-    if asked not in (None, CUDAGraphMode.FULL_DECODE_ONLY):
-        # A prefill's shapes depend on its lengths.
-        record.translated.append(f"cudagraph_mode {asked.name} to FULL_DECODE_ONLY")
-    compilation.cudagraph_mode = CUDAGraphMode.FULL_DECODE_ONLY
+    is_off = asked == CUDAGraphMode.NONE or (asked is None and config.optimization_level == 0)
+    compilation.cudagraph_mode = CUDAGraphMode.NONE if is_off else CUDAGraphMode.FULL_DECODE_ONLY

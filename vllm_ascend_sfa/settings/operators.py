@@ -4,16 +4,13 @@ from vllm.config import VllmConfig
 
 from vllm_ascend_sfa.ops.portable import PORTABLE
 from vllm_ascend_sfa.settings.additional import PORTABLE_OPERATORS_KEY as _KEY
-from vllm_ascend_sfa.settings.additional import given_keys, refusal
+from vllm_ascend_sfa.settings.additional import refusal
+from vllm_ascend_sfa.settings.parsed import settings_of
 from vllm_ascend_sfa.settings.typos import meant_by
 
 
 def forced_portable(config: VllmConfig) -> frozenset[str]:
-    names = given_keys(config).get(_KEY, [])
-    if not isinstance(names, list | tuple) or not all(isinstance(name, str) for name in names):
-        raise refusal(
-            _KEY, f"{names!r} is not a list of names", 'Write it like ["rope", "run_experts"]'
-        )
+    names = settings_of(config).portable_operators
     for name in names:
         if name not in PORTABLE:
             meant = meant_by(name, PORTABLE)

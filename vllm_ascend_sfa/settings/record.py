@@ -9,8 +9,6 @@ from vllm.config import ModelConfig
 class OptionRecord:
     # The flag as it was given, before a checkpoint's declaration or vLLM replaced it.
     cache_dtype_flag: str | None = None
-    # Later passes see vLLM's own defaults and the draft's overrides, which are not the user's.
-    settled: bool = False
     translated: list[str] = field(default_factory=list)
     ignored: list[str] = field(default_factory=list)
     notices: list[str] = field(default_factory=list)

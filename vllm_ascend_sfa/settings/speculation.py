@@ -5,7 +5,7 @@ from vllm.config import VllmConfig
 from vllm_ascend_sfa.errors import ConfigurationError
 from vllm_ascend_sfa.settings.declared_cache import settle_cache_dtype
 from vllm_ascend_sfa.settings.formats import resolve_dtype
-from vllm_ascend_sfa.settings.record import option_record
+from vllm_ascend_sfa.settings.parsed import add_notice
 
 
 def check_speculation(config: VllmConfig) -> None:
@@ -26,17 +26,19 @@ def check_speculation(config: VllmConfig) -> None:
     settled = settle_cache_dtype(asked or config.cache_config.cache_dtype, draft.draft_model_config)
     draft.kv_cache_dtype = asked and settled  # without one of its own, it has the target's
 
-    record = option_record(config.model_config)
     shares_topk = getattr(
         draft.draft_model_config.hf_config, "index_share_for_mtp_iteration", False
     )
     if shares_topk and parallel.prefill_context_parallel_size > 1:
-        record.notice(
+        add_notice(
+            config,
             "index_share_for_mtp_iteration is off: vLLM does not share top-k between draft steps "
-            "under PCP, so each step selects its own."
+            "under PCP, so each step selects its own.",
         )
     if draft.enforce_eager is False and config.model_config.enforce_eager:
-        record.notice("The draft runs eagerly despite its enforce_eager, because the target does.")
+        add_notice(
+            config, "The draft runs eagerly despite its enforce_eager, because the target does."
+        )
 
 
 def _refusal(key: str, cause: str, remedy: str) -> ConfigurationError:

@@ -1,10 +1,12 @@
 """Earlier spellings of today's flags. Everything else reads only the flags."""
 
+from pydantic import BaseModel
 from vllm.config import VllmConfig
 
 from vllm_ascend_sfa.errors import ConfigurationError
-from vllm_ascend_sfa.settings.additional import refusal, switch
 from vllm_ascend_sfa.settings.formats import resolve_dtype
+from vllm_ascend_sfa.settings.keys import Keys, refusal, validated
+from vllm_ascend_sfa.settings.parsed import Settings
 from vllm_ascend_sfa.settings.record import option_record
 from vllm_ascend_sfa.settings.upstream_keys import (
     BOTH_C8,
@@ -15,57 +17,78 @@ from vllm_ascend_sfa.settings.upstream_keys import (
 )
 
 
-def translate_spellings(config: VllmConfig) -> None:
-    cache, attention = config.cache_config, config.attention_config
-    record = option_record(config.model_config)
-    given = record.cache_dtype_flag or cache.cache_dtype
-    if (old := config.additional_config.get(CACHE_DTYPE)) not in (None, "auto"):
-        resolve_dtype(f"{CACHE_DTYPE} in --additional-config", str(old), config.model_config.dtype)
-        if given not in ("auto", old):
-            raise refusal(
-                CACHE_DTYPE, f"it disagrees with --kv-cache-dtype {given}", "Keep only one"
-            )
-        given = cache.cache_dtype = old
-        record.translated.append(f"{CACHE_DTYPE}={old} to --kv-cache-dtype {old}")
-    cache.cache_dtype = _cache_dtype(config, MAIN_C8, "--kv-cache-dtype", given, cache.cache_dtype)
-    given = attention.indexer_kv_dtype
-    attention.indexer_kv_dtype = _cache_dtype(
-        config, INDEXER_C8, "--attention-config.indexer_kv_dtype", given, given
+class _OldSwitches(BaseModel):
+    enable_sparse_c8: bool | None = None
+    enable_sparse_sfa_c8: bool | None = None
+    enable_sparse_li_c8: bool | None = None
+    enable_sfa_cp: bool | None = None
+
+
+def translate_spellings(settings: Settings, given: Keys, config: VllmConfig) -> Settings:
+    old = validated(_OldSwitches, given, config)
+    translated = [
+        *_translate_caches(old, given.get(CACHE_DTYPE), config),
+        *_translate_interleave(config),
+    ]
+    if old.enable_sfa_cp is not None:
+        if given.get("enable_dsa_cp") is not None and settings.enable_dsa_cp != old.enable_sfa_cp:
+            raise refusal(OLD_DSA_CP, "it disagrees with enable_dsa_cp", "Keep only one")
+        settings = settings.model_copy(update={"enable_dsa_cp": old.enable_sfa_cp})
+        translated.append(f"{OLD_DSA_CP} to enable_dsa_cp")
+    return settings.noting(translated=translated)
+
+
+def _translate_caches(old: _OldSwitches, old_dtype: object, config: VllmConfig) -> list[str]:
+    cache, attention, dtype = (
+        config.cache_config,
+        config.attention_config,
+        config.model_config.dtype,
     )
-    _translate_interleave(config)
-    if switch(config, OLD_DSA_CP) is not None:
-        record.translated.append(f"{OLD_DSA_CP} to enable_dsa_cp")
+    translated = []
 
-
-def _cache_dtype(config: VllmConfig, key: str, flag: str, given: str, present: str) -> str:
-    """`present` differs from a `given` auto where the checkpoint declares a type."""
-    own, both = switch(config, key), switch(config, BOTH_C8)
-    if None not in (own, both) and own != both:
-        raise refusal(key, f"it disagrees with {BOTH_C8}, which sets both caches", "Keep only one")
-    key, wanted = (BOTH_C8, both) if own is None else (key, own)
-    if wanted is None:
+    def follow(key: str, flag: str, given: str, present: str) -> str:
+        """`present` differs from a `given` auto where the checkpoint declares a type."""
+        own, both = getattr(old, key), old.enable_sparse_c8
+        if None not in (own, both) and own != both:
+            cause = f"it disagrees with {BOTH_C8}, which sets both caches"
+            raise refusal(key, cause, "Keep only one")
+        key, wanted = (BOTH_C8, both) if own is None else (key, own)
+        if wanted is None:
+            return present
+        word = str(wanted).lower()
+        if (resolve_dtype(flag, present, dtype).itemsize == 1) != wanted:
+            if given != "auto":
+                raise refusal(key, f"{word} disagrees with {flag} {given}", "Keep only one")
+            present = "int8" if wanted else "auto"
+        translated.append(f"{key}={word} to {flag} {present}")
         return present
-    if (resolve_dtype(flag, present, config.model_config.dtype).itemsize == 1) != wanted:
-        if given != "auto":
-            raise refusal(
-                key, f"{str(wanted).lower()} disagrees with {flag} {given}", "Keep only one"
-            )
-        present = "int8" if wanted else "auto"
-    option_record(config.model_config).translated.append(
-        f"{key}={str(wanted).lower()} to {flag} {present}"
+
+    given = option_record(config.model_config).cache_dtype_flag or cache.cache_dtype
+    if old_dtype not in (None, "auto"):
+        name = str(old_dtype)
+        resolve_dtype(f"{CACHE_DTYPE} in --additional-config", name, dtype)
+        if given not in ("auto", name):
+            cause = f"it disagrees with --kv-cache-dtype {given}"
+            raise refusal(CACHE_DTYPE, cause, "Keep only one")
+        given = cache.cache_dtype = name
+        translated.append(f"{CACHE_DTYPE}={name} to --kv-cache-dtype {name}")
+    cache.cache_dtype = follow(MAIN_C8, "--kv-cache-dtype", given, cache.cache_dtype)
+    given = attention.indexer_kv_dtype
+    attention.indexer_kv_dtype = follow(
+        INDEXER_C8, "--attention-config.indexer_kv_dtype", given, given
     )
-    return present
+    return translated
 
 
-def _translate_interleave(config: VllmConfig) -> None:
+def _translate_interleave(config: VllmConfig) -> list[str]:
     """vLLM reads the old flag only under a KV connector."""
     parallel = config.parallel_config
     old, new = parallel.dcp_kv_cache_interleave_size, parallel.cp_kv_cache_interleave_size
     if old == 1:
-        return
+        return []
     old_flag, new_flag = f"--dcp-kv-cache-interleave-size {old}", "--cp-kv-cache-interleave-size"
     # vLLM clears this field when the new flag is given, so that an explicit 1 shows too.
     if new != old and (new != 1 or not parallel._allow_auto_resolve_cp_interleave_size):
         raise ConfigurationError(old_flag, f"it disagrees with {new_flag} {new}", "Keep only one")
     parallel.cp_kv_cache_interleave_size = old
-    option_record(config.model_config).translated.append(f"{old_flag} to {new_flag} {old}")
+    return [f"{old_flag} to {new_flag} {old}"]

@@ -1,13 +1,14 @@
 """What becomes of vllm-ascend's keys and habits: a refusal, or a place in the start-up table."""
 
-from typing import Any
+from collections.abc import Iterator
 
+from pydantic import TypeAdapter, ValidationError
 from vllm import envs
 from vllm.config import VllmConfig
 
-from vllm_ascend_sfa.settings.additional import KEYS, as_boolean, given_keys, refusal
 from vllm_ascend_sfa.settings.classes import unsupported
-from vllm_ascend_sfa.settings.record import option_record
+from vllm_ascend_sfa.settings.hints import HINTS
+from vllm_ascend_sfa.settings.keys import KEYS, Keys, refusal
 from vllm_ascend_sfa.settings.typos import meant_by
 from vllm_ascend_sfa.settings.upstream_keys import (
     IGNORED,
@@ -19,6 +20,8 @@ from vllm_ascend_sfa.settings.upstream_keys import (
 )
 from vllm_ascend_sfa.settings.variables import vllm_ascend_variables
 
+_READ = (*KEYS, *HINTS, *TRANSLATED)
+_BOOLEAN = TypeAdapter(bool)
 _FLASHCOMM_VARIABLE = "VLLM_ASCEND_ENABLE_FLASHCOMM1"
 _NO_DSA_CP = "FlashComm1 does not turn on DSA-CP: set enable_dsa_cp in --additional-config."
 _BATCH_INVARIANCE = (
@@ -28,9 +31,9 @@ _BATCH_INVARIANCE = (
 )
 
 
-def refuse_keys(config: VllmConfig) -> None:
-    known = (*KEYS, *TRANSLATED, *MISSING_FEATURES, *IGNORED, *sorted(SECTIONS))
-    for key, value in given_keys(config).items():
+def refuse_keys(given: Keys, config: VllmConfig) -> None:
+    known = (*_READ, *MISSING_FEATURES, *IGNORED, *sorted(SECTIONS))
+    for key, value in given.items():
         if key in MISSING_FEATURES and _is_on(value):
             option = f"{key} in --additional-config"
             raise unsupported(option, MISSING_FEATURES[key], "Leave it out")
@@ -41,28 +44,29 @@ def refuse_keys(config: VllmConfig) -> None:
                 "neither vllm-ascend-sfa nor a release of vllm-ascend has such a key",
                 f"Did you mean {meant}? Otherwise leave it out" if meant else "Leave it out",
             )
-
-
-def ignore_keys(config: VllmConfig) -> None:
-    record, given = option_record(config.model_config), given_keys(config)
     if given.get("rot_path") and not _carries_rotation(config):
         raise refusal(
             "rot_path",
             "only a checkpoint's own rot.weight is read, and this one does not set is_rot_used",
             "Use a checkpoint that was exported with rot.weight, or leave the key out",
         )
-    for key, value in given.items():
-        if key not in (*KEYS, *TRANSLATED):
-            record.ignored.append(key)
-            if _is_on(value) and (note := _note_on(key)):
-                record.notice(note)
+
+
+def ignored_keys(given: Keys) -> list[str]:
+    return [key for key in given if key not in _READ]
+
+
+def notices_on_keys(given: Keys, config: VllmConfig) -> Iterator[str]:
+    for key in ignored_keys(given):
+        if _is_on(given[key]) and (note := _note_on(key)):
+            yield note
     if config.parallel_config.prefill_context_parallel_size > 1:
-        record.notice(MORE_WEIGHTS)  # vllm-ascend shards them without being asked
+        yield MORE_WEIGHTS  # vllm-ascend shards them without being asked
     flashcomm = given.get("enable_flashcomm1"), vllm_ascend_variables().get(_FLASHCOMM_VARIABLE)
     if any(map(_is_on, flashcomm)) and not given.keys() & {"enable_dsa_cp", OLD_DSA_CP}:
-        record.notice(_NO_DSA_CP)
+        yield _NO_DSA_CP
     if envs.VLLM_BATCH_INVARIANT:
-        record.notice(_BATCH_INVARIANCE)
+        yield _BATCH_INVARIANCE
 
 
 def _note_on(key: str) -> str | None:
@@ -70,8 +74,12 @@ def _note_on(key: str) -> str | None:
     return IGNORED.get(key, IGNORED.get(f"{key.partition('.')[0]}.*"))
 
 
-def _is_on(value: Any) -> bool:
-    return bool(value) and as_boolean(value) is not False
+def _is_on(value: object) -> bool:
+    """Read as vllm-ascend reads it, whose own scripts also write "False"."""
+    try:
+        return _BOOLEAN.validate_python(value)
+    except ValidationError:
+        return bool(value)
 
 
 def _carries_rotation(config: VllmConfig) -> bool:

@@ -49,7 +49,7 @@ MISSING_FEATURES = {
 # These change no result. The value is a note for users who have switched the key on.
 IGNORED = {
     # Fused operators and layouts.
-    **_each("""enable_mlapo mlapo_keep_prefill_weights weight_nz_mode enable_kv_nz enable_kv_tnd
+    **_each("""mlapo_keep_prefill_weights enable_kv_nz enable_kv_tnd
         c8_enable_reshape_optim c8_reshape_optim_enabled sfa_dcp_force_tmajor_restore
         enable_transpose_kv_cache_by_block ascend_fusion_config.* chunked_prefill_for_mla
         pa_shape_list enable_reduce_sample enable_async_exponential mix_placement rot_path"""),
@@ -57,7 +57,7 @@ IGNORED = {
     **_each("""enable_fused_mc2 enable_prefill_mc2 mega_moe_max_tokens megamoe_shared_expert_fusion
         enable_flashcomm1 enable_flashcomm2_parallel_size flashcomm2_parallel_size sp_threshold
         enable_sp_by_pass enable_matmul_allreduce enable_shared_expert_dp dp_allreduce_on_npu
-        multistream_overlap_shared_expert multistream_overlap_gate multistream_dsa_preprocess
+        multistream_overlap_gate multistream_dsa_preprocess
         prefill_comm_compute_overlap enable_prefetch weight_prefetch_config.*"""),
     # Graph compilers and warm-up.
     **_each("""ascend_compilation_config.* npugraph_ex_config.* torchair_graph_config.*

@@ -16,6 +16,7 @@ from vllm_ascend_sfa.settings.classes import (
     Works,
     other_than,
 )
+from vllm_ascend_sfa.settings.hints import HINT_VARIABLES
 
 VARIABLE_CLASSES: list[SettingClass] = [
     Works(
@@ -169,11 +170,12 @@ def refuse_the_old_runner() -> None:
 def ignored_variables() -> list[str]:
     kinds = [kind for kind in VARIABLE_CLASSES if isinstance(kind, Ignored)]
     ignored = {name for kind in kinds for name in variables_of(kind)}
-    return [*vllm_ascend_variables(), *sorted(ignored & os.environ.keys())]
+    upstreams = [name for name in vllm_ascend_variables() if name not in HINT_VARIABLES]
+    return [*upstreams, *sorted(ignored & os.environ.keys())]
 
 
 def vllm_ascend_variables() -> dict[str, str]:
-    """The variables that are set for vllm-ascend. None of them has an effect here."""
+    """The variables that are set for vllm-ascend."""
     return {
         name: value
         for name, value in sorted(os.environ.items())

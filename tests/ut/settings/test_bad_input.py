@@ -22,11 +22,10 @@ from vllm_ascend_sfa.checkpoint.files import INDEX, weight_files
 from vllm_ascend_sfa.checkpoint.manifest import Manifest
 from vllm_ascend_sfa.errors import ConfigurationError, omit_tracebacks_of_refusals
 from vllm_ascend_sfa.log import logger
-from vllm_ascend_sfa.settings import additional, configure, upstream_keys
+from vllm_ascend_sfa.settings import configure, hints, keys, upstream_keys
 from vllm_ascend_sfa.settings.declared_cache import settle_cache_dtype
 from vllm_ascend_sfa.settings.json_files import read_object
 from vllm_ascend_sfa.settings.model import check_model, read_model_config
-from vllm_ascend_sfa.settings.record import option_record
 from vllm_ascend_sfa.tools.plan.card import Card
 from vllm_ascend_sfa.tools.tiny_model.model import TinyModel
 
@@ -39,8 +38,8 @@ SCALARS = st.none() | st.booleans() | st.integers(-2, 20) | st.integers() | st.f
 VALUES = SCALARS | st.lists(SCALARS | st.just([]), max_size=3) | st.dictionaries(WORDS, SCALARS)
 
 
-def objects(keys, values=VALUES):
-    return st.dictionaries(st.sampled_from(list(keys)), values, min_size=1, max_size=2)
+def objects(names, values=VALUES):
+    return st.dictionaries(st.sampled_from(list(names)), values, min_size=1, max_size=2)
 
 
 @contextmanager
@@ -86,7 +85,7 @@ def test_a_wrong_type_range_or_combination_is_named(make_config, key, value, cau
         make_config(additional_config={key: value})
 
 
-KEYS = (*additional.KEYS, *upstream_keys.TRANSLATED)
+KEYS = (*keys.KEYS, *hints.HINTS, *upstream_keys.TRANSLATED)
 
 
 @SEEDED
@@ -101,7 +100,6 @@ def test_any_additional_config(glm, extra):
         copy(glm.attention_config),
     )
     config.additional_config = extra
-    option_record(config.model_config).settled = False
     with accepted_or_refused_in_one_line():
         configure(config)
 

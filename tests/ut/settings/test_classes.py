@@ -19,7 +19,7 @@ from vllm_ascend_sfa.settings import configure
 from vllm_ascend_sfa.settings.classes import Harmless, Ignored, Refused, Section, Works
 from vllm_ascend_sfa.settings.field_classes import FIELD_CLASSES
 from vllm_ascend_sfa.settings.fields import classified_fields, ignore_fields
-from vllm_ascend_sfa.settings.record import option_record
+from vllm_ascend_sfa.settings.parsed import settings_of
 from vllm_ascend_sfa.settings.variables import VARIABLE_CLASSES, variables_of
 from vllm_ascend_sfa.tools.plan.serve_line import _parser
 
@@ -130,7 +130,7 @@ def test_each_ignored_field_is_listed_and_put_back(config):
 
 
 def test_nothing_is_listed_that_the_user_did_not_set(config):
-    assert option_record(config.model_config).ignored == []
+    assert list(settings_of(config).ignored) == []
 
 
 @pytest.mark.parametrize(
@@ -145,7 +145,7 @@ def test_nothing_is_listed_that_the_user_did_not_set(config):
     ],
 )
 def test_hints_that_would_fail_in_a_worker_are_ignored(make_config, flags, listed):
-    assert option_record(make_config(**flags).model_config).ignored == listed
+    assert list(settings_of(make_config(**flags)).ignored) == listed
 
 
 @pytest.mark.parametrize(
@@ -173,4 +173,4 @@ def test_variables_for_other_kernels_are_listed(make_config, monkeypatch):
     for name in (*names, "VLLM_ENGINE_READY_TIMEOUT_S"):
         monkeypatch.setenv(name, "1")
     monkeypatch.setenv("VLLM_PP_TRANSPORT", "copy_engine")  # nothing reads it without stages
-    assert option_record(make_config().model_config).ignored == names
+    assert list(settings_of(make_config()).ignored) == names

@@ -12,7 +12,7 @@ from tests.ut.settings.refusal import refused
 from vllm_ascend_sfa.device import current_device
 from vllm_ascend_sfa.settings import configure
 from vllm_ascend_sfa.settings.formats import indexer_cache_format, main_cache_format
-from vllm_ascend_sfa.settings.record import option_record
+from vllm_ascend_sfa.settings.parsed import settings_of
 from vllm_ascend_sfa.tools.tiny_model.model import TinyModel
 
 
@@ -67,9 +67,9 @@ def test_glm_runs_dcp_as_deepseek_does(make_config, checkpoint):
     glm = make_config(checkpoint("glm_moe_dsa"), **sizes)
     asked = make_config(dcp_comm_backend="a2a", **sizes)
     for config, ignored in ((glm, []), (asked, ["--dcp-comm-backend"])):
-        parallel, record = config.parallel_config, option_record(config.model_config)
+        parallel, settings = config.parallel_config, settings_of(config)
         assert (parallel.dcp_q_replicate, parallel.dcp_comm_backend) == (False, "ag_rs")
-        assert (record.ignored, list(record.notices)) == (ignored, [])
+        assert (list(settings.ignored), list(settings.notices)) == (ignored, [])
 
 
 def test_fp64_noise_is_refused_on_an_npu(make_config, monkeypatch):
@@ -84,7 +84,7 @@ def test_under_pcp_the_loss_of_topk_sharing_is_announced(make_config, checkpoint
         config = make_config(
             checkpoint(mtp=True), speculative_config=dict(draft), prefill_context_parallel_size=pcp
         )
-        notices = " ".join(option_record(config.model_config).notices)
+        notices = " ".join(settings_of(config).notices)
         assert ("index_share_for_mtp_iteration is off" in notices) == (pcp == 2)
 
 

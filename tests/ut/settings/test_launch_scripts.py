@@ -14,7 +14,7 @@ from tests.ut.settings.refusal import refused
 from vllm_ascend_sfa.runner.report import describe_layout
 from vllm_ascend_sfa.settings import configure
 from vllm_ascend_sfa.settings.formats import indexer_cache_format, main_cache_format
-from vllm_ascend_sfa.settings.record import option_record
+from vllm_ascend_sfa.settings.parsed import settings_of
 from vllm_ascend_sfa.tools.plan.serve_line import engine_config
 
 V32, GLM5, GLM52 = "deepseek-v3.2", "glm-5", "glm-5.2"
@@ -52,7 +52,7 @@ class Command(NamedTuple):
 DEPLOYMENTS = {
     "V3.2 on one A3": Command(
         V32, "-dp 2 -tp 8 --gpu-memory-utilization 0.92 --no-enable-prefix-caching",
-        "TP 8, DP 2, EP 16", (8192, 4096, 16), 3, variables=(MLAPO,), ignored=(MLAPO,)),
+        "TP 8, DP 2, EP 16", (8192, 4096, 16), 3, variables=(MLAPO,)),
     "V3.2 on two A2, first": Command(
         V32, f"-dp 2 -tp 8 --data-parallel-size-local 1 --api-server-count 2 {HOSTS}",
         "TP 8, DP 2, EP 16", (8192, 4096, 16), 3, captures=(8, 16, 24, 32, 40, 48)),
@@ -71,14 +71,14 @@ DEPLOYMENTS = {
         captures=(4, 16, 64, 128), caches=("int8", "int8")),
     "GLM-5 W4A8 on one A3": Command(
         GLM5, "-tp 16 --gpu-memory-utilization 0.95 --enable-prefix-caching", "TP 16, EP 16",
-        (200000, 4096, 16), 3, (OVERLAP,), ignored=(OVERLAP,)),
+        (200000, 4096, 16), 3, (OVERLAP,)),
     "GLM-5 W8A8 on one A3": Command(
         GLM5, "-tp 16 --gpu-memory-utilization 0.95 --enable-prefix-caching", "TP 16, EP 16",
-        (40960, 4096, 16), 3, (OVERLAP,), variables=(MLAPO,), ignored=(OVERLAP, MLAPO)),
+        (40960, 4096, 16), 3, (OVERLAP,), variables=(MLAPO,)),
     "GLM-5 W4A8 on one A2": Command(GLM5, "-tp 8", "TP 8, EP 8", (32768, 4096, 8), 3),
     "GLM-5.2 on one A3": Command(
         GLM52, "-dp 2 -tp 8", "TP 8, DP 2, EP 16, DSA-CP", (135000, 8192, 12), 3,
-        (DSA_CP, INDEXER_C8, BALANCE, OVERLAP), caches=(FLOAT, "int8"), ignored=(BALANCE, OVERLAP)),
+        (DSA_CP, INDEXER_C8, BALANCE, OVERLAP), caches=(FLOAT, "int8"), ignored=(BALANCE,)),
     "GLM-5.2 prefill": Command(
         GLM52, f"-dp 4 -tp 8 --data-parallel-rank 1 --enforce-eager {HOSTS}",
         "TP 8, DP 4, EP 32, DSA-CP", (133120, 8192, 64), 1,
@@ -155,7 +155,7 @@ def test_a_deployment_is_understood(folder, monkeypatch, command):
         "mtp",
         command.drafts,
     )
-    assert tuple(option_record(config.model_config).ignored) == command.ignored
+    assert settings_of(config).ignored == command.ignored
     eager = "--enforce-eager" in arguments
     assert compilation.cudagraph_mode.name == ("NONE" if eager else "FULL_DECODE_ONLY")
     if command.captures:
@@ -206,7 +206,7 @@ def test_a_four_card_test_is_understood(folder, monkeypatch, flags, expected):
     config = engine_config([folder(V32), *shlex.split(FOUR_CARDS + flags)])
     interleave = config.parallel_config.cp_kv_cache_interleave_size
     assert (describe_layout(config), interleave, *cache_names(config)) == expected
-    notices = option_record(config.model_config).notices
+    notices = settings_of(config).notices
     assert any("VLLM_BATCH_INVARIANT" in each for each in notices) == ("-pcp" in flags)
 
 
@@ -269,34 +269,34 @@ def test_later_passes_and_the_drafts_copy_translate_nothing_again(make_config, c
     configure(config)
     drafts = config.speculative_config.apply_draft_overrides(config)
     assert (cache_names(config), cache_names(drafts)) == (("int8", "int8"), ("float32", "int8"))
-    record = option_record(config.model_config)
-    assert record.translated == [
+    settings = settings_of(config)
+    assert list(settings.translated) == [
         "enable_sparse_c8=true to --kv-cache-dtype int8",
         "enable_sparse_c8=true to --attention-config.indexer_kv_dtype int8",
     ]
-    assert record.ignored == [f"scheduler_config.{BALANCE}"]
+    assert list(settings.ignored) == [f"scheduler_config.{BALANCE}"]
     assert keys == untouched
 
 
 def test_tuning_keys_and_variables_are_listed_as_ignored(make_config, monkeypatch):
-    keys = """c8_enable_reshape_optim c8_reshape_optim_enabled enable_mlapo weight_nz_mode
-        enable_fused_mc2 enable_prefill_mc2 enable_flashcomm1 multistream_overlap_shared_expert
+    keys = """c8_enable_reshape_optim c8_reshape_optim_enabled
+        enable_fused_mc2 enable_prefill_mc2 enable_flashcomm1
         enable_shared_expert_dp fuse_muls_add enable_balance_scheduling recompute_scheduler_enable
         enable_cpu_binding enable_pcp_o_proj_weight_sharding sfa_dcp_force_tmajor_restore
         enable_pcp_embedding_lmhead_weight_sharding layer_sharding enable_mc2_hierarchy_comm
         mc2_comm_alg""".split()  # noqa: SIM905
     passes = ("enable_npugraph_ex", "enable_static_kernel", "fuse_muls_add")
-    endings = ("ENABLE_MLAPO", "ENABLE_NZ", "ENABLE_FUSED_MC2", "ENABLE_FLASHCOMM1")
+    endings = ("ENABLE_FUSED_MC2", "ENABLE_FLASHCOMM1")
     variables = [f"VLLM_ASCEND_{ending}" for ending in (*endings, "BALANCE_SCHEDULING")]
     for variable in variables:
         monkeypatch.setenv(variable, "1")
     given = dict.fromkeys(keys, 1) | {"ascend_compilation_config": dict.fromkeys(passes, True)}
     config = make_config(additional_config=given, fail_on_environ_validation=True)
-    record = option_record(config.model_config)
+    settings = settings_of(config)
     nested = [f"ascend_compilation_config.{key}" for key in passes]
-    assert sorted(record.ignored) == sorted(keys + nested + variables)
+    assert sorted(settings.ignored) == sorted(keys + nested + variables)
     for consequence in ("more memory", "between hosts", DSA_CP):
-        assert sum(consequence in notice for notice in record.notices) == 1
+        assert sum(consequence in notice for notice in settings.notices) == 1
 
 
 def test_other_unknown_variables_still_reach_vllms_check(monkeypatch):
@@ -314,7 +314,7 @@ def test_vllms_kernel_choices_are_listed_and_have_no_effect(make_config, monkeyp
         all2all_backend="deepep_high_throughput",
         compilation_config={"mode": 3, "pass_config": {"fuse_norm_quant": True}},
     )
-    assert sorted(option_record(config.model_config).ignored) == [
+    assert sorted(settings_of(config).ignored) == [
         "--all2all-backend",
         "attention_config.flash_attn_version",
         "attention_config.sparse_mla_shard_q",
@@ -334,7 +334,7 @@ def test_rot_path_is_ignored_only_where_the_checkpoint_has_the_rotation(make_con
     description = tmp_path / "quant_model_description.json"
     description.write_text(json.dumps(json.loads(description.read_text()) | {"is_rot_used": True}))
     config = make_config(tmp_path, additional_config=keys)
-    assert option_record(config.model_config).ignored == ["rot_path"]
+    assert list(settings_of(config).ignored) == ["rot_path"]
 
 
 @pytest.mark.parametrize(

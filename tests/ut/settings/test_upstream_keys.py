@@ -5,14 +5,14 @@ from pathlib import Path
 import pytest
 
 from tests.ut.settings.refusal import refused
-from vllm_ascend_sfa.settings.additional import splits_selection
-from vllm_ascend_sfa.settings.record import option_record
+from vllm_ascend_sfa.settings.parsed import settings_of
 from vllm_ascend_sfa.settings.upstream_keys import MISSING_FEATURES
 
 LINES = (Path(__file__).parents[1] / "data/upstream_keys.txt").read_text().splitlines()
 RELEASED = [key for line in LINES if not line.startswith("#") for key in line.split()]
 HONOURED = {"enable_dsa_cp", "kv_cache_dtype", "enable_sparse_c8"}
 HONOURED |= {"enable_sparse_sfa_c8", "enable_sparse_li_c8"}
+HONOURED |= {"enable_mlapo", "weight_nz_mode", "multistream_overlap_shared_expert"}
 
 
 def nested(values):
@@ -28,9 +28,9 @@ def test_every_released_key_starts_when_it_is_off(make_config):
     keys = set(RELEASED) - sections - HONOURED
     values = nested(dict.fromkeys(sorted(keys)))
     config = make_config(additional_config=values | dict.fromkeys(HONOURED))
-    record = option_record(config.model_config)
-    listed = {key.partition(".")[0] for key in record.ignored}
-    assert len(keys) > 150 and not record.notices
+    settings = settings_of(config)
+    listed = {key.partition(".")[0] for key in settings.ignored}
+    assert len(keys) > 150 and not settings.notices
     assert listed >= {key.partition(".")[0] for key in keys}
 
 
@@ -41,9 +41,9 @@ def test_the_keys_of_upstreams_glm_tests_start_with_a_notice(make_config):
         "eplb_config.dynamic_eplb": "false",
         "enable_reduce_sample": "True",
     }
-    record = option_record(make_config(additional_config=nested(keys)).model_config)
-    assert record.ignored == list(keys)
-    (notice,) = record.notices
+    settings = settings_of(make_config(additional_config=nested(keys)))
+    assert list(settings.ignored) == list(keys)
+    (notice,) = settings.notices
     assert "more memory" in notice
 
 
@@ -72,8 +72,8 @@ def test_the_oldest_spellings_are_translated(make_config):
     keys = {"kv_cache_dtype": "int8", "enable_sfa_cp": True, "enable_sparse_li_c8": "True"}
     config = make_config(additional_config=keys, tensor_parallel_size=2)
     assert config.cache_config.cache_dtype == config.attention_config.indexer_kv_dtype == "int8"
-    assert splits_selection(config)
-    assert len(option_record(config.model_config).translated) == 3
+    assert settings_of(config).enable_dsa_cp
+    assert len(settings_of(config).translated) == 3
     with refused("kv_cache_dtype", "--kv-cache-dtype fp8", "Keep only one"):
         make_config(additional_config=keys, kv_cache_dtype="fp8")
     with refused("enable_sfa_cp", "enable_dsa_cp", "Keep only one"):

@@ -51,22 +51,24 @@ class Precision:
     @classmethod
     def of_engine(cls, llm: Any) -> Self:
         """The precision that a `vllm.LLM` or an `AsyncLLM` was configured with."""
+        from vllm_ascend_sfa.settings.parsed import settings_of
+
         config = getattr(llm, "llm_engine", llm).vllm_config
         draft_cache = config.speculative_config and config.speculative_config.kv_cache_dtype
-        layers = config.additional_config.get("indexer_kv_dtype_layers")
+        settings = settings_of(config)
+        layers = settings.indexer_kv_dtype_layers
         if layers is None:
             layers = getattr(config.quant_config, "indexer_c8_layers", None)
-        pattern = config.additional_config.get("max_attention_window") or [0]
         limit = config.model_config.max_model_len
         return cls(
             dtype=str(config.model_config.dtype).removeprefix("torch."),
             main_cache=_cache_format(config.cache_config.cache_dtype),
             indexer_cache=_cache_format(config.attention_config.indexer_kv_dtype),
             draft_main_cache=_cache_format(draft_cache) if draft_cache else None,
-            indexer_cache_layers=None if layers is None else tuple(layers),
+            indexer_cache_layers=None if layers is None else tuple(sorted(layers)),
             windows=tuple(
-                window if window and 0 < window < limit else 0
-                for window in ([pattern] if isinstance(pattern, int) else pattern)
+                settings.window(layer, limit) or 0
+                for layer in range(len(settings.max_attention_window))
             ),
         )
 
