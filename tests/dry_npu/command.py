@@ -18,6 +18,8 @@ def main() -> None:
     add("--devices", type=int, default=4, help="default: %(default)s")
     add("--memory", type=int, default=2048, metavar="MIB", help="of each; default: %(default)s")
     add("--trace", type=Path, metavar="PREFIX", help="each process writes PREFIX.<its id>")
+    add("--details", action="store_true", help="trace each launch's operands and Python line")
+    add("--no-values", action="store_true", help="compute only small tensors, so real models fit")
     add("--strict", action="store_true", help="refuse unlisted kernels and fallbacks, as in tests")
     add("--no-kernels", action="store_true", help="as if the AscendC kernels were not built")
     add("--no-lse", action="store_true", help="sparse attention refuses to give its log-sum-exp")
@@ -36,10 +38,9 @@ def main() -> None:
         environment["DRY_NPU_TRACE"] = str(options.trace.absolute())
     if options.strict:
         environment |= STRICT_ENVIRONMENT
-    if options.no_kernels:
-        environment["DRY_NPU_NO_KERNELS"] = "1"
-    if options.no_lse:
-        environment["DRY_NPU_NO_LSE"] = "1"
+    for switch in ("details", "no_values", "no_kernels", "no_lse"):
+        if getattr(options, switch):
+            environment[f"DRY_NPU_{switch.upper()}"] = "1"
     local = {"VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo", "VLLM_NO_USAGE_STATS": "1"}
     # The shadow's operations are small, and a rank that is forked beside OpenMP's threads hangs.
     local["OMP_NUM_THREADS"] = "1"

@@ -55,15 +55,15 @@ def _parse(kernel, *arguments) -> Call:
 
     return Call(
         kernel,
-        tensors=tuple(_operand(*fields) for fields in each("tensor")),
-        tensor_lists=tuple(tuple(_operand(*t[1:]) for t in tensors) for tensors in each("tensors")),
+        tensors=tuple(parse_operand(*fields) for fields in each("tensor")),
+        tensor_lists=tuple(tuple(parse_operand(*t[1:]) for t in ts) for ts in each("tensors")),
         scalars=tuple(_scalar(*fields) for fields in each("scalar")),
         int_arrays=tuple(tuple(values) for (values,) in each("integers")),
         integers=tuple(item if isinstance(item, int) else None for item in arguments),
     )
 
 
-def _operand(dtype, shape, strides) -> Operand:
+def parse_operand(dtype, shape, strides) -> Operand:
     return Operand(_DTYPES.get(dtype, f"dtype{dtype}"), tuple(shape), tuple(strides))
 
 

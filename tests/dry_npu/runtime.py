@@ -17,6 +17,7 @@ for name, result, *parameters in (
     ("dry_progress", c_uint64, c_ssize_t, c_ssize_t),
     ("dry_set_hook", None, Hook),
     ("dry_swap_allocator_keys", None, c_void_p),
+    ("dry_take_launches", c_char_p),
     ("dry_wrote", c_int, c_void_p, c_size_t),
 ):
     function = getattr(runtime, name)

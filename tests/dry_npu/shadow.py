@@ -7,12 +7,15 @@ half for its replays.
 
 import enum
 import functools
+import os
+from contextlib import suppress
 
 import torch
 from torch import Tensor
 from torch._C import DispatchKey
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from tests.dry_npu import details
 from tests.dry_npu.arithmetic import arithmetic_of
 from tests.dry_npu.graphs import graphs
 from tests.dry_npu.host_views import garbage_filler, host_view, on_npu, span_bytes
@@ -20,6 +23,8 @@ from tests.dry_npu.runtime import CardError, runtime
 
 _ALLOCATIONS = ("empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided")
 _NO_VALUES = ("record_stream", "set_", "barrier", "is_pinned", "_unsafe_view")
+# Under --no-values, the most elements of a tensor that still gets them.
+_SMALL = 1 << 14
 _NARROWED = {torch.float64: torch.float32}
 
 
@@ -97,27 +102,41 @@ class Shadow(TorchDispatchMode):
                 return operator._op_dk(body, *args, **kwargs)
             finally:
                 torch._C._pop_torch_dispatch_stack(None)
+        result = self._run(operator, kind, args, kwargs, inputs)
+        if details.WANTED:
+            changed = _changed_arguments(operator, args, kwargs)
+            details.describe_launches(inputs, changed, _tensors_in([result]))
+        return result
+
+    def _run(self, operator, kind, args, kwargs, inputs):
         if kind is _Kind.READ and _reads_data(operator, args, kwargs):
             return _read(operator, args, kwargs, inputs[0].device)
 
         keeps_values = operator._opname == "resize_" and args[0].numel()
         result = operator(*args, **kwargs)
-        if kind is not _Kind.ALLOCATION:
+        if "DRY_NPU_NO_VALUES" in os.environ:
+            if not keeps_values and not graphs.is_recording:
+                self._compute_if_small(operator, kind, args, kwargs, inputs, result)
+        elif kind is not _Kind.ALLOCATION:
             self._compute(operator, args, kwargs, inputs, result)
         elif on_npu(result) and result.numel() and not keeps_values:
             graphs.run_or_record(garbage_filler(result))
         return result
 
+    def _compute_if_small(self, operator, kind, args, kwargs, inputs, result) -> None:
+        """Enough for the lengths and tables that a host reads back. Other small results are 0."""
+        fresh = _fresh_results(inputs, _changed_arguments(operator, args, kwargs), result).values()
+        for each in fresh:
+            if each.is_npu and each.numel() <= _SMALL:
+                host_view(each).zero_()
+        is_small = all(each.numel() <= _SMALL for each in (*inputs, *fresh))
+        if is_small and operator.namespace == "aten" and kind is not _Kind.ALLOCATION:
+            with suppress(RuntimeError, IndexError):  # an index may come from a skipped operation
+                self._compute(operator, args, kwargs, inputs, result)
+
     def _compute(self, operator, args, kwargs, inputs, result) -> None:
-        storages = {each.untyped_storage().data_ptr() for each in inputs}
         changed = _changed_arguments(operator, args, kwargs)
-        fresh = {
-            index: each
-            for index, each in enumerate(_tensors_in([result]))
-            if each.numel()
-            and each.untyped_storage().data_ptr() not in storages
-            and not any(each is other for other in changed)
-        }
+        fresh = _fresh_results(inputs, changed, result)
         if operator.namespace == "c10d":
             fresh = {}  # HCCL's arguments tell the runtime what is written
         elif not fresh and not changed:
@@ -168,6 +187,17 @@ def _changed_arguments(operator, args, kwargs) -> list[Tensor]:
     written = _written_parameters(operator)
     values = [args[index] if index < len(args) else kwargs.get(name) for index, name in written]
     return [each for each in _tensors_in(values) if each.numel()]
+
+
+def _fresh_results(inputs, changed, result) -> dict[int, Tensor]:
+    storages = {each.untyped_storage().data_ptr() for each in inputs}
+    return {
+        index: each
+        for index, each in enumerate(_tensors_in([result]))
+        if each.numel()
+        and each.untyped_storage().data_ptr() not in storages
+        and not any(each is other for other in changed)
+    }
 
 
 def _reads_data(operator, args, kwargs) -> bool:

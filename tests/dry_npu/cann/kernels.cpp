@@ -4,6 +4,7 @@
 #include <cstring>
 #include <unordered_map>
 #include <unordered_set>
+#include <utility>
 
 #include "dry.h"
 
@@ -14,6 +15,7 @@ struct Argument {
   std::string json;
   std::vector<Access> memory;
   std::vector<Argument*> members;
+  std::string located;  // its tensors with their addresses, for details.py
 };
 
 struct Call {
@@ -25,11 +27,13 @@ struct Call {
 struct Executor {
   size_t call;
   std::vector<Access> memory;
+  std::string located;
 };
 
 std::unordered_set<Argument*> arguments;
 std::unordered_map<std::string, size_t> call_numbers;
 std::vector<Call> calls;
+thread_local std::string undescribed;
 
 // By aclDataType. Types of less than a byte count as one.
 constexpr size_t element_bytes(int dtype) {
@@ -74,6 +78,7 @@ int launch(const Executor& executor, Stream stream) {
   const Lock lock(mutex);
   const std::string& label = calls[executor.call].label;
   trace("launch " + label);
+  if (getenv("DRY_NPU_DETAILS")) undescribed += "[" + executor.located + "null],";
   if (Graph* graph = recording()) {
     graph->calls.push_back(executor.call);
   } else {
@@ -101,6 +106,12 @@ void dry_forget_verdicts() {
   for (Call& call : calls) call.accepted = false;
 }
 uint64_t dry_count(size_t call) { return calls[call].count; }
+// The tensors of each launch that this thread has made since it last asked.
+const char* dry_take_launches() {
+  thread_local std::string taken;
+  taken = "[" + std::exchange(undescribed, "") + "null]";
+  return taken.c_str();
+}
 
 Argument* aclCreateTensor(const int64_t* shape, uint64_t rank, int dtype, const int64_t* strides, int64_t offset, int,
                           const int64_t*, uint64_t, char* storage) {
@@ -111,6 +122,7 @@ Argument* aclCreateTensor(const int64_t* shape, uint64_t rank, int dtype, const 
   const int per_byte = dtype == 29 || dtype == 40 || dtype == 41 ? 2 : 1;
   if (std::find(shape, shape + rank, 0) == shape + rank) {
     tensor.memory = {reading(storage + offset * element_bytes(dtype) / per_byte, span * element_bytes(dtype) / per_byte)};
+    tensor.located = "[" + tensor.json + "," + std::to_string(tensor.memory[0].begin) + "],";
   }
   return create(std::move(tensor));
 }
@@ -130,6 +142,7 @@ Argument* aclCreateTensorList(Argument* const* tensors, uint64_t count) {
   for (const Argument* tensor : list.members) {
     if (!tensor) continue;
     list.json += "," + tensor->json;
+    list.located += tensor->located;
     list.memory.insert(list.memory.end(), tensor->memory.begin(), tensor->memory.end());
   }
   list.json += "]";
@@ -161,6 +174,7 @@ int dry_plan(const char* kernel, intptr_t first, va_list rest) {
     auto* argument = reinterpret_cast<Argument*>(words[i]);
     if (arguments.count(argument)) {
       json += "," + argument->json;
+      executor.located += argument->located;
       executor.memory.insert(executor.memory.end(), argument->memory.begin(), argument->memory.end());
     } else {
       json += "," + std::to_string(int32_t(words[i]));
@@ -179,6 +193,9 @@ int dry_launch_ascendc(const char* kernel, Stream stream, const std::vector<Acce
   if (int error = accept(std::string("ascendc:") + kernel, "", &executor.call)) return error;
   return launch(executor, stream);
 }
+
+// For a host of another plugin, whose Triton kernels reach no function of CANN here.
+int dry_launch_foreign(const char* kernel, Stream stream) { return dry_launch_ascendc(kernel, stream, {}); }
 
 int aclopCompileAndExecute(const char* name) {
   trace(std::string("aclop ") + name);

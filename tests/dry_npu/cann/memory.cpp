@@ -57,6 +57,11 @@ void map_garbage(void* memory, size_t bytes) {
   }
 }
 
+// Moving a weight would make the host find real pages for it.
+void move(void* to, const void* from, size_t bytes) {
+  if (bytes <= kPatternBytes || !getenv("DRY_NPU_NO_VALUES")) memmove(to, from, bytes);
+}
+
 std::string describe_copy(const void* to, const void* from, size_t bytes) {
   const auto side = [](const void* address) { return holds(device_ranges, address) ? "d" : "h"; };
   return std::string(side(from)) + "2" + side(to) + " " + std::to_string(bytes);
@@ -121,7 +126,7 @@ int aclrtMemcpy(void* to, size_t, const void* from, size_t bytes) {
   // Stream 0 stands for the host.
   if (int error = enqueue(0, work, {reading(from, bytes), writing(to, bytes)})) return error;
   settle(0);
-  return memmove(to, from, bytes), 0;
+  return move(to, from, bytes), 0;
 }
 
 int aclrtMemcpyAsync(void* to, size_t, const void* from, size_t bytes, int, Stream stream) {
@@ -139,7 +144,7 @@ int aclrtMemcpyAsync(void* to, size_t, const void* from, size_t bytes, int, Stre
   if (recording()) return 0;
   // A download that nobody reads may lose its source, as those of vLLM's silent ranks do.
   if (accesses.size() == 1 && !accesses[0].writes) forget_last_use(stream);
-  memmove(to, from, bytes);
+  move(to, from, bytes);
   return 0;
 }
 int aclrtMemcpyAsyncWithCondition(void* to, size_t limit, const void* from, size_t bytes, int kind, Stream stream) {

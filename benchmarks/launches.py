@@ -1,0 +1,84 @@
+"""Count what a decode step of this plugin, and of vllm-ascend, asks of an NPU. Nothing is timed.
+
+Both run as real engines on the dry NPU. docs/performance.md explains the figures.
+"""
+
+import argparse
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from typing import Any
+
+sys.path[0] = str(Path(__file__).resolve().parents[1])
+
+from benchmarks.tracing import counts, traces, upstream_site
+from benchmarks.tracing.cases import CASES, ROOT
+
+PLUGINS = "ours", "upstream"
+Row = dict[str, Any]
+
+
+def run_engines(plugin: str, cases: list[str], folder: Path) -> None:
+    command = [ROOT / "tests/dry_npu/run", "--no-values", "--details", "--memory", "32768"]
+    environment = os.environ | {
+        "PYTHON": sys.executable,
+        "PYTHONPATH": str(ROOT),
+        "HF_HUB_OFFLINE": "1",
+        "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
+        "VLLM_WORKER_MULTIPROC_METHOD": "fork",
+    }
+    environment.pop("VLLM_ASCEND_SFA_DEVICE", None)
+    command += [sys.executable, "-m", "benchmarks.tracing.engine", plugin, folder, *cases]
+    folder.mkdir(parents=True, exist_ok=True)
+    for stale in (trace for case in cases for trace in folder.glob(f"{case}/trace.*")):
+        stale.unlink()
+    print(f"Tracing {plugin}: {', '.join(cases)}", file=sys.stderr, flush=True)
+    with open(folder / "log", "w+") as log:
+        if subprocess.run(command, env=environment, stdout=log, stderr=log).returncode:
+            log.seek(0)
+            sys.exit(f"{log.read()[-12000:]}\nThe engines of {plugin} failed.")
+
+
+def count(plugin: str, name: str, folder: Path) -> list[Row]:
+    case, rows = CASES[name], []
+    for sampling, step in counts.steady_steps(traces.first_rank(folder / name), case).items():
+        (folder.parent / f"{plugin}-{name}-{sampling}.txt").write_text(counts.listing(step))
+        rows.append({"plugin": plugin, "case": name, "sampling": sampling})
+        rows[-1] |= counts.figures(step, case)
+    return rows
+
+
+def print_table(rows: list[Row]) -> None:
+    columns = list(dict.fromkeys(key for row in rows for key in row))
+    cells = [columns, *([str(row.get(key, "")) for key in columns] for row in rows)]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    for line in cells:
+        print("  ".join(cell.rjust(width) for cell, width in zip(line, widths, strict=True)))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    add = parser.add_argument
+    add("--json", action="store_true", help="end with the rows as one line")
+    add("--plugin", choices=PLUGINS, action="append", help="default: both")
+    add("--case", choices=CASES, action="append", help="default: all")
+    add("--keep", type=Path, metavar="FOLDER", help="for the traces, and each step's launches")
+    options = parser.parse_args()
+    rows = []
+    with tempfile.TemporaryDirectory(prefix="sfa-launches-") as scratch:
+        for plugin in options.plugin or PLUGINS:
+            folder = Path(options.keep or scratch, plugin).absolute()
+            cases = [n for n in options.case or CASES if CASES[n].kernels or plugin == "ours"]
+            if cases:
+                run_engines(plugin, cases, folder)
+            rows += [row for name in cases for row in count(plugin, name, folder)]
+    print_table(rows)
+    if options.json:
+        print(json.dumps({"rows": rows}))
+
+
+if __name__ == "__main__":
+    main()

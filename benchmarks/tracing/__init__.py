@@ -1,0 +1,1 @@
+"""Engines of both plugins on the dry NPU, and the counts that `launches.py` takes from them."""

@@ -1,0 +1,93 @@
+"""The figures of one steady decode step."""
+
+import re
+from collections import Counter
+from itertools import groupby
+from typing import Any
+
+from benchmarks.tracing.cases import EXPERTS, PICKING_LAYER, RANKS, REUSING_LAYER, SAMPLINGS, Case
+from benchmarks.tracing.traces import Event, Step
+from benchmarks.tracing.traffic import Accountant, len_of, wire_bytes
+
+_SWEEPS_ROWS = re.compile(r"DynamicQuant|Swi[gG]lu")
+
+
+def steady_steps(steps: list[Step], case: Case) -> dict[str, Step]:
+    """For each sampling, a late step of its run of decode steps."""
+    tokens = case.requests * (1 + case.drafts)
+    runs = [list(run) for decodes, run in groupby(steps, lambda s: s.tokens == tokens) if decodes]
+    runs = [run for run in runs if len(run) > 3][-len(SAMPLINGS) :]
+    steady = {}
+    for sampling, (*_, earlier, step, _) in zip(SAMPLINGS, runs, strict=True):
+        if _names(earlier) != _names(step):
+            raise ValueError(f"Two {sampling} decode steps of {case.title} differ")
+        steady[sampling] = step
+    return steady
+
+
+def _names(step: Step) -> Counter[str]:
+    return Counter(each.name for each in step.events if each.kind == "launch")
+
+
+def figures(step: Step, case: Case) -> dict[str, Any]:
+    def of_kind(*kinds: str) -> list[Event]:
+        return [each for each in step.events if each.kind in kinds]
+
+    launches, accountant = of_kind("launch", "aclop"), Accountant(case)
+    layer = [each for each in launches if each.layer == PICKING_LAYER]
+    in_graphs = sum(each.in_graph for each in launches)
+    read, written, hidden = map(sum, zip(*map(accountant.of_launch, launches), strict=True))
+    copied = sum(int(each.words[1]) for each in of_kind("copy", "blocking-copy"))
+    row = {
+        "layer": len(layer),
+        "graph": in_graphs,
+        "eager": len(launches) - in_graphs,
+        "replays": len(of_kind("replay")),
+        "collectives": len(of_kind("hccl")),
+        "copies": len(of_kind("copy", "blocking-copy")),
+        "bytes_read": read,
+        "bytes_written": written,
+        "bytes_hidden": hidden,
+        "bytes_copied": copied,
+        "bytes_on_wire": sum(map(wire_bytes, of_kind("hccl"))),
+        "expert_rows": _expert_rows(layer, step.tokens, case),
+    }
+    if case.reuses_picks:
+        row["reusing_layer"] = sum(each.layer == REUSING_LAYER for each in launches)
+    return row
+
+
+def _expert_rows(layer: list[Event], tokens: int, case: Case) -> int:
+    """Rows quantised or activated for each one routed to this rank, if routing is even.
+
+    The routing buffer has a row for each token and choice. A kernel stops after this rank's rows
+    only if it is given the counts of the experts.
+    """
+    config = case.config()
+    routed, width = tokens * config["num_experts_per_tok"], config["moe_intermediate_size"]
+
+    def sweeps(launch: Event) -> bool:
+        shapes = [each.shape for each in launch.operands if "int" in each.dtype]
+        has_counts = any(shape[:1] == [EXPERTS // RANKS] for shape in shapes)
+        is_routed = any(len_of(e) == routed and e.shape[-1] >= width for e in launch.operands)
+        return bool(_SWEEPS_ROWS.search(launch.name)) and is_routed and not has_counts
+
+    return RANKS if any(map(sweeps, layer)) else 1
+
+
+def listing(step: Step) -> str:
+    """The step's work in order: one layer, all graphs, and what is outside them."""
+    parts = {
+        f"layer {PICKING_LAYER}": [each for each in step.events if each.layer == PICKING_LAYER],
+        "outside the graphs": [each for each in step.events if not each.in_graph],
+        "in the graphs": [each for each in step.events if each.in_graph or each.kind == "replay"],
+    }
+    lines = ["=> is written, <=> changed in place, ~ strided and ' transposed."]
+    for title, events in parts.items():
+        lines += ["", f"## {title}"]
+        number = 0
+        for event in events:
+            number += event.kind == "launch"
+            layer = "" if event.layer is None else f"L{event.layer}"
+            lines.append(f"{number if event.kind == 'launch' else '':>4} {layer:2} {event}")
+    return "\n".join(lines) + "\n"
