@@ -73,6 +73,7 @@ def _stubs(binary: Path) -> str:
     """C for every function that torch_npu may ask for. A definition in cann/ wins over these."""
     names = {name.decode() for name in _FUNCTION.findall(binary.read_bytes())}
     kernels = {n[5:].removesuffix("GetWorkspaceSize") for n in names if n.startswith("aclnn")}
+    kernels.discard("NpuFormatCastCalculateSizeAndFormat")  # a query, which formats.cpp answers
     lines = [
         "#include <stdarg.h>",
         "int dry_plan(const char*, long, va_list), dry_launch(long, long, long, long);",

@@ -57,5 +57,6 @@ Graph* recording();
 // kernels.cpp
 void count_call(size_t call);
 bool same_kernel(size_t call, size_t other);
+const std::string& description_of(const void* argument);
 
 }  // namespace dry

@@ -95,6 +95,8 @@ void count_call(size_t call) {
 
 bool same_kernel(size_t call, size_t other) { return calls[call].kernel == calls[other].kernel; }
 
+const std::string& description_of(const void* argument) { return static_cast<const Argument*>(argument)->json; }
+
 extern "C" {
 void dry_accept(size_t call, const char* label) {
   const Lock lock(mutex);
