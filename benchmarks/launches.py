@@ -31,6 +31,12 @@ def run_engines(plugin: str, cases: list[str], folder: Path) -> None:
         "VLLM_WORKER_MULTIPROC_METHOD": "fork",
     }
     environment.pop("VLLM_ASCEND_SFA_DEVICE", None)
+    if plugin == "upstream":
+        site = upstream_site.install()
+        command += [f"--extension={each}" for each in upstream_site.extensions(site)]
+        environment["PYTHONPATH"] += f"{os.pathsep}{site}"
+        environment["VLLM_PLUGINS"] = "ascend,ascend_model,ascend_model_loader"
+        environment["HOME"] = str(folder)  # it keeps logs there
     command += [sys.executable, "-m", "benchmarks.tracing.engine", plugin, folder, *cases]
     folder.mkdir(parents=True, exist_ok=True)
     for stale in (trace for case in cases for trace in folder.glob(f"{case}/trace.*")):

@@ -54,7 +54,12 @@ class Event:
 
     @property
     def name(self) -> str:
-        return self.words[0].removeprefix("aclnn")
+        return self.words[0].removeprefix("aclnn").replace("ascendc:triton:", "triton:")
+
+    @property
+    def is_custom(self) -> bool:
+        """An AscendC or Triton kernel, which gets bare addresses."""
+        return self.name.startswith(("ascendc:", "triton:"))
 
     def __str__(self) -> str:
         text = " ".join([self.kind, *self.words])

@@ -51,7 +51,7 @@ class Accountant:
             return min(operand.size, results[0] if results else max(each.size for each in others))
         if operand.shape and operand.shape[0] >= self._config["max_position_embeddings"]:
             return min(operand.size, self._tokens(launch) * operand.size // operand.shape[0])
-        if launch.name.startswith("ascendc:") and operand.role == "changed":
+        if launch.is_custom and operand.role == "changed":
             return min(operand.size, self._tokens(launch) * operand.size // len_of(operand))
         return operand.size
 
@@ -85,7 +85,7 @@ def len_of(operand: Operand) -> int:
 
 
 def _is_copied(launch: Event, operand: Operand) -> bool:
-    if operand.is_dense or launch.name == "InplaceCopy" or launch.name.startswith("ascendc:"):
+    if operand.is_dense or launch.name == "InplaceCopy" or launch.is_custom:
         return False
     return not (operand.is_transposed and _PRODUCTS.search(launch.name))
 

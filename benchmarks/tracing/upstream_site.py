@@ -1,6 +1,7 @@
 """Installing vllm-ascend, with the torch that its extension was built for, under .cache."""
 
 import fcntl
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -25,5 +26,16 @@ def install() -> Path:
             pip = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--upgrade"]
             pip += ["--only-binary=:all:", "--target", str(partial), *_REQUIREMENTS]
             subprocess.run(pip, check=True, stdout=sys.stderr)
+            _pose_as_a3_build(partial / "vllm_ascend")
             partial.rename(site)
     return site
+
+
+def extensions(site: Path) -> list[Path]:
+    return sorted(site.glob("vllm_ascend/*vllm_ascend*.so"))
+
+
+def _pose_as_a3_build(package: Path) -> None:
+    """The wheel is built for A2. Without its own library of kernels, it asks the dry NPU's."""
+    (package / "_build_info.py").write_text('__device_type__ = "A3"\n')
+    shutil.rmtree(package / "_cann_ops_custom")

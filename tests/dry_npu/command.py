@@ -20,6 +20,7 @@ def main() -> None:
     add("--trace", type=Path, metavar="PREFIX", help="each process writes PREFIX.<its id>")
     add("--details", action="store_true", help="trace each launch's operands and Python line")
     add("--no-values", action="store_true", help="compute only small tensors, so real models fit")
+    add("--extension", type=Path, action="append", default=[], help="another plugin's binary")
     add("--strict", action="store_true", help="refuse unlisted kernels and fallbacks, as in tests")
     add("--no-kernels", action="store_true", help="as if the AscendC kernels were not built")
     add("--no-lse", action="store_true", help="sparse attention refuses to give its log-sum-exp")
@@ -28,7 +29,7 @@ def main() -> None:
     if not options.command:
         parser.error("name a command, such as: vllm-ascend-sfa doctor")
 
-    environment = installation.environment() | {
+    environment = installation.environment(options.extension) | {
         "DRY_NPU_CHIP": options.chip,
         "DRY_NPU_DEVICES": str(options.devices),
         "DRY_NPU_MIB": str(options.memory),

@@ -55,5 +55,5 @@ def install():
 
 
 def _load_kernels():
-    if "DRY_NPU_NO_KERNELS" not in os.environ:
+    if "DRY_NPU_NO_KERNELS" not in os.environ and os.environ["DRY_NPU_BINDING"]:
         torch.ops.load_library(os.environ["DRY_NPU_BINDING"])

@@ -3,6 +3,7 @@
 import os
 import re
 import sys
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from importlib import metadata
 from importlib.util import find_spec
@@ -16,16 +17,27 @@ _LIBRARIES = (
     *("ascendcl", "ascend_hal", "acl_op_compiler", "acl_tdt_channel", "ge_runner", "graph"),
     *("hccl", "msprofiler", "nnopbase", "opapi"),
 )
+# What an extension that CANN's own tools have built links besides.
+_EXTENSION_LIBRARIES = (
+    *("ascend_dump", "ascendalog", "c_sec", "error_manager", "ge_common_base", "mmpa"),
+    *("platform", "profapi", "register", "runtime", "unified_dlog"),
+)
+_EXTENSION_FUNCTION = re.compile(
+    rb"\b(_ZNK?2fe\w+|CheckLogLevel|DlogRecord|mmGetTid|strcpy_s|direct_kernel_soc\w+)\0"
+)
 # torch_npu links a few of CANN's functions and looks the rest up, so its binary names them all.
 _FUNCTION = re.compile(rb"\b((?:acl(?:nn|rt|mdl|op|prof|sys)?|Hccl|Msprof|rt)[A-Z]\w+)\0")
 
 
-def environment() -> dict[str, str]:
-    """The variables under which a Python process finds the dry NPU."""
+def environment(extensions: Sequence[Path] = ()) -> dict[str, str]:
+    """The variables under which a Python process finds the dry NPU.
+
+    `extensions` are another plugin's binaries, which then take the place of our binding.
+    """
     wheel = _package_folder("torch_npu") or torch_npu_root() / "torch_npu"
     with ThreadPoolExecutor() as pool:
-        binding = pool.submit(_binding, wheel)
-        home, site = _cann_home(wheel), _site()
+        binding = pool.submit(str) if extensions else pool.submit(_binding, wheel)
+        home, site = _cann_home(wheel, extensions), _site()
 
     def before(variable: str, *folders: Path) -> dict[str, str]:
         return {variable: os.pathsep.join(filter(None, [*map(str, folders), os.getenv(variable)]))}
@@ -50,28 +62,31 @@ def _package_folder(name: str) -> Path | None:
     return Path(spec.origin).parent if spec else None
 
 
-def _cann_home(wheel: Path) -> Path:
+def _cann_home(wheel: Path, extensions: Sequence[Path]) -> Path:
     sources = sorted((HERE / "cann").glob("*.cpp"))
 
     def write(home: Path) -> None:
         for folder in ("lib64", "opp", "runtime", "compiler"):
             (home / folder).mkdir(parents=True, exist_ok=True)
         stubs = home / "stubs.c"
-        stubs.write_text(_stubs(wheel / "lib/libtorch_npu.so"))
+        stubs.write_text(_stubs(wheel / "lib/libtorch_npu.so", extensions))
         build.run_compiler("-x", "c", "-fPIC", "-c", stubs, "-o", stubs.with_suffix(".o"))
         flags = ["-std=c++17", "-O1", "-Wall", "-fPIC", "-shared"]
         library = home / "lib64/libdry.so"
         build.run_compiler(*flags, *sources, stubs.with_suffix(".o"), "-o", library)
-        for name in _LIBRARIES:
+        for name in (*_LIBRARIES, *(_EXTENSION_LIBRARIES if extensions else ())):
             library.with_name(f"lib{name}.so").symlink_to(library.name)
 
     inputs = [Path(__file__), *sorted((HERE / "cann").iterdir()), wheel / "version.py"]
-    return build.cached("cann", inputs, write)
+    return build.cached("cann", [*inputs, *extensions], write)
 
 
-def _stubs(binary: Path) -> str:
+def _stubs(binary: Path, extensions: Sequence[Path]) -> str:
     """C for every function that torch_npu may ask for. A definition in cann/ wins over these."""
     names = {name.decode() for name in _FUNCTION.findall(binary.read_bytes())}
+    for content in map(Path.read_bytes, extensions):
+        found = _FUNCTION.findall(content) + _EXTENSION_FUNCTION.findall(content)
+        names.update(map(bytes.decode, found))
     kernels = {n[5:].removesuffix("GetWorkspaceSize") for n in names if n.startswith("aclnn")}
     kernels.discard("NpuFormatCastCalculateSizeAndFormat")  # a query, which formats.cpp answers
     lines = [

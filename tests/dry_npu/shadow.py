@@ -24,7 +24,7 @@ from tests.dry_npu.runtime import CardError, runtime
 _ALLOCATIONS = ("empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided")
 _NO_VALUES = ("record_stream", "set_", "barrier", "is_pinned", "_unsafe_view")
 # Under --no-values, the most elements of a tensor that still gets them.
-_SMALL = 1 << 14
+_SMALL = 1 << 16
 _NARROWED = {torch.float64: torch.float32}
 
 
@@ -130,7 +130,9 @@ class Shadow(TorchDispatchMode):
             if each.is_npu and each.numel() <= _SMALL:
                 host_view(each).zero_()
         is_small = all(each.numel() <= _SMALL for each in (*inputs, *fresh))
-        if is_small and operator.namespace == "aten" and kind is not _Kind.ALLOCATION:
+        # The sizes of an all-to-all differ between ranks, which must all decide alike.
+        is_torchs = operator.namespace in ("aten", "c10d") and "alltoall" not in operator._opname
+        if is_small and is_torchs and kind is not _Kind.ALLOCATION:
             with suppress(RuntimeError, IndexError):  # an index may come from a skipped operation
                 self._compute(operator, args, kwargs, inputs, result)
 
