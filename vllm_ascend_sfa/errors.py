@@ -48,5 +48,5 @@ def _refusal_in(error: BaseException) -> ConfigurationError | None:
 
     # vLLM's configs are pydantic models, which wrap what their checks raise.
     if isinstance(error, ValidationError):
-        error = error.errors()[0].get("ctx", {}).get("error")  # type: ignore[assignment]
+        error = error.errors()[0].get("ctx", {}).get("error", error)
     return error if isinstance(error, ConfigurationError) else None

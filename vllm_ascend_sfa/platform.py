@@ -1,7 +1,7 @@
 """vLLM's Platform hooks."""
 
 import os
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import torch
 from vllm.platforms.interface import Platform, PlatformEnum
@@ -10,7 +10,11 @@ from vllm_ascend_sfa.device import current_device
 from vllm_ascend_sfa.discovery import DEVICE_VARIABLE
 
 if TYPE_CHECKING:
+    from vllm import PoolingParams, SamplingParams
     from vllm.config import VllmConfig
+    from vllm.config.compilation import CUDAGraphCaptureDefaults
+    from vllm.inputs import EngineInput
+    from vllm.utils.argparse_utils import FlexibleArgumentParser
 
 # vLLM imports this module before most of itself, so the hooks import what they need when called.
 _device = current_device()
@@ -24,7 +28,7 @@ class AscendSFAPlatform(Platform):
     dist_backend = _device.dist_backend
     device_control_env_var = _device.visible_devices_variable
     ray_device_key = _device.ray_resource
-    ray_noset_device_env_vars = _device.ray_noset_variables
+    ray_noset_device_env_vars = list(_device.ray_noset_variables)  # noqa: RUF012 (vLLM declares it)
     simple_compile_backend = "eager"
 
     @property
@@ -42,7 +46,7 @@ class AscendSFAPlatform(Platform):
         register_runner_kernels()
 
     @classmethod
-    def pre_register_and_update(cls, parser: Any = None) -> None:
+    def pre_register_and_update(cls, parser: "FlexibleArgumentParser | None" = None) -> None:
         from vllm_ascend_sfa.checkpoint.config import register_quantization
         from vllm_ascend_sfa.runner.shims import install_option_shims, install_shared_core_shims
         from vllm_ascend_sfa.settings.formats import register_int8_cache_dtype
@@ -86,10 +90,15 @@ class AscendSFAPlatform(Platform):
             _device.new_profiler(vllm_config.profiler_config, 0)
 
     @classmethod
-    def validate_request(cls, processed_inputs: Any, params: Any) -> None:
+    def validate_request(
+        cls, processed_inputs: "EngineInput", params: "SamplingParams | PoolingParams"
+    ) -> None:
+        from vllm import SamplingParams
+
         from vllm_ascend_sfa.runner.sampling.limits import check_sampling_limits
 
-        check_sampling_limits(params)
+        if isinstance(params, SamplingParams):
+            check_sampling_limits(params)
 
     @classmethod
     def get_decode_cudagraph_capture_grid(cls, max_requests: int) -> list[int]:
@@ -97,7 +106,9 @@ class AscendSFAPlatform(Platform):
         sizes = {1, 2, 4, 8, 16, *range(32, max_requests, 32), max_requests}
         return sorted(size for size in sizes if 0 < size <= max_requests)
 
-    def get_cudagraph_capture_defaults(self, vllm_config: "VllmConfig") -> Any:
+    def get_cudagraph_capture_defaults(
+        self, vllm_config: "VllmConfig"
+    ) -> "CUDAGraphCaptureDefaults":
         from vllm.config.compilation import CUDAGraphCaptureDefaults
 
         return CUDAGraphCaptureDefaults(max_prefill_tokens=0, max_decode_requests=512)
@@ -114,7 +125,7 @@ class AscendSFAPlatform(Platform):
         """The device owns the pool."""
 
     @classmethod
-    def get_attn_backend_cls(cls, *args: Any, **kwargs: Any) -> str:
+    def get_attn_backend_cls(cls, *args: object, **kwargs: object) -> str:
         return "vllm_ascend_sfa.attention.backend.AscendSFABackend"
 
     @classmethod
@@ -142,7 +153,7 @@ class AscendSFAPlatform(Platform):
         return _device.total_memory(device_id)
 
     @classmethod
-    def get_current_memory_usage(cls, device: Any = None) -> float:
+    def get_current_memory_usage(cls, device: torch.types.Device = None) -> float:
         return _device.used_memory()
 
     @classmethod

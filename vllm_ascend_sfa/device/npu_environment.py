@@ -33,6 +33,15 @@ def prefer_expandable_segments() -> None:
         os.environ[_ALLOCATOR_VARIABLES[0]] = "expandable_segments:True"
 
 
+def prefer_vector_core_collectives(chip: str) -> None:
+    """They are quicker for a decode step's small messages, and take fewer streams in a graph.
+
+    vllm-ascend's tutorials for these models ask for them on A2 and A3, on one host or several.
+    """
+    if chip in ("A2", "A3"):
+        os.environ.setdefault("HCCL_OP_EXPANSION_MODE", "AIV")
+
+
 def spawn_workers() -> None:
     """A child forked from a process that has used an NPU cannot use one. vLLM checks only CUDA."""
     if os.environ.get(_START_METHOD) != "spawn":

@@ -9,6 +9,7 @@ from vllm.model_executor.models.utils import extract_layer_index
 
 from vllm_ascend_sfa.cache.layer import CacheLayer
 from vllm_ascend_sfa.indexer.layer import IndexerLayer
+from vllm_ascend_sfa.models import model_spec
 from vllm_ascend_sfa.settings.parsed import settings_of
 from vllm_ascend_sfa.settings.record import option_record
 
@@ -34,7 +35,7 @@ def summarise_caches(layers: Iterable[CacheLayer]) -> list[CacheSummary]:
             layer.spec.format.name,
             layer.spec.format.bytes_per_token,
             layer.window,
-            layer.spec.page_size_bytes / (layer.spec.block_size * layer.spec.layout.dcp_size),
+            layer.spec.bytes_per_position,
         )
         for layer in layers
     ]
@@ -105,7 +106,7 @@ def _cache_rows(config: VllmConfig, caches: Sequence[CacheSummary]) -> list[Row]
     layers = defaultdict(list)
     for cache in sorted(caches, key=lambda cache: (cache.role != "main", cache.layer)):
         window = f", window {cache.window}" if cache.window else ""
-        is_draft = cache.layer >= config.model_config.hf_text_config.num_hidden_layers
+        is_draft = cache.layer >= model_spec(config).num_layers
         where = "draft layer" if is_draft else "layers"
         kind = f"{cache.format} ({cache.row_bytes} bytes{window}) in {where}"
         layers[f"{cache.role} cache", kind].append(cache.layer)

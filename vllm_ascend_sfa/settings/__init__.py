@@ -2,16 +2,14 @@
 
 from vllm.config import CompilationMode, CUDAGraphMode, VllmConfig
 
+from vllm_ascend_sfa.cache.spec import DEFAULT_BLOCK_SIZE, frees_past_blocks
+from vllm_ascend_sfa.device import current_device
+from vllm_ascend_sfa.settings.chip import check_chip
 from vllm_ascend_sfa.settings.fields import ignore_fields, refuse_fields
-from vllm_ascend_sfa.settings.formats import indexer_cache_format, main_cache_format
 from vllm_ascend_sfa.settings.hints import with_hints
 from vllm_ascend_sfa.settings.keys import given_keys, read_own_keys
-from vllm_ascend_sfa.settings.layout import (
-    check_executor,
-    check_paging,
-    check_stages,
-    frees_past_blocks,
-)
+from vllm_ascend_sfa.settings.layers import layer_specs
+from vllm_ascend_sfa.settings.layout import check_executor, check_paging, check_stages
 from vllm_ascend_sfa.settings.model import check_model
 from vllm_ascend_sfa.settings.operators import forced_portable
 from vllm_ascend_sfa.settings.parsed import Settings, add_notice, settings_of
@@ -21,7 +19,6 @@ from vllm_ascend_sfa.settings.spellings import translate_spellings
 from vllm_ascend_sfa.settings.upstream import ignored_keys, notices_on_keys, refuse_keys
 from vllm_ascend_sfa.settings.variables import ignored_variables, refuse_variables
 
-DEFAULT_BLOCK_SIZE = 128
 _WORKER = "vllm_ascend_sfa.runner.worker.AscendSFAWorker"
 
 
@@ -41,6 +38,7 @@ def configure(config: VllmConfig) -> None:
         check_executor(config)
         check_speculation(config)
         _check_layer_settings(config)
+        check_chip(config, current_device().chip())
         record, settings = option_record(config.model_config), settings_of(config)
         record.translated, record.ignored = list(settings.translated), list(settings.ignored)
         record.notices = list(settings.notices)
@@ -71,13 +69,8 @@ def _read_settings(config: VllmConfig) -> Settings:
 
 def _check_layer_settings(config: VllmConfig) -> None:
     """Read now what layers read when they are built, so that a mistake stops no worker."""
-    main_cache_format(config)
-    indexer_cache_format(config)
     forced_portable(config)
-    model, settings = config.model_config, settings_of(config)
-    layers = range(model.hf_text_config.num_hidden_layers + 1)
-    has_windows = any(settings.window(layer, model.max_model_len) for layer in layers)
-    if has_windows and not frees_past_blocks(config):
+    if any(layer.window for layer in layer_specs(config)) and not frees_past_blocks(config):
         add_notice(
             config,
             "Layers with a window keep all their blocks: vLLM frees none under DCP, or with its "

@@ -3,7 +3,6 @@
 from vllm.config import VllmConfig
 
 from vllm_ascend_sfa.settings.keys import refusal as refusal
-from vllm_ascend_sfa.settings.layout import frees_past_blocks as frees_past_blocks
 from vllm_ascend_sfa.settings.parsed import settings_of
 
 PORTABLE_OPERATORS_KEY = "portable_operators"

@@ -2,14 +2,13 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 from vllm.config import VllmConfig
 
 from vllm_ascend_sfa.errors import ConfigurationError
 
 # Of a setting's value and the whole configuration.
-Condition = Callable[[Any, VllmConfig], Any]
+Condition = Callable[[object, VllmConfig], object]
 
 
 @dataclass(frozen=True)
@@ -37,7 +36,7 @@ class Ignored:
     """
 
     names: str
-    default: Any = ...
+    default: object = ...
     when: Condition | None = None
     # A value that vLLM sets by itself is put back without a word.
     is_vllms_choice: Condition = lambda value, config: False
@@ -56,7 +55,7 @@ class Refused:
     option: str = ""
     remedy: str = ""
 
-    def check(self, value: Any, config: VllmConfig, option: str, remedy: str) -> None:
+    def check(self, value: object, config: VllmConfig, option: str, remedy: str) -> None:
         if self.when(value, config) if self.when else value:
             raise unsupported(
                 self.option.format(value=value) or option,
@@ -75,11 +74,11 @@ class Section:
 SettingClass = Works | Harmless | Ignored | Refused | Section
 
 
-def other_than(*allowed: Any) -> Condition:
+def other_than(*allowed: object) -> Condition:
     return lambda value, config: value not in allowed
 
 
-def one_of(*values: Any) -> Condition:
+def one_of(*values: object) -> Condition:
     return lambda value, config: value in values
 
 

@@ -1,10 +1,9 @@
 """The class of every field of vLLM's configuration, by the name of its dataclass."""
 
-from typing import Any
-
 from vllm.config import CompilationMode, VllmConfig
 
 from vllm_ascend_sfa.device import current_device
+from vllm_ascend_sfa.models import family_of
 from vllm_ascend_sfa.settings.classes import (
     Harmless,
     Ignored,
@@ -39,13 +38,14 @@ _PROFILER = (
 )
 
 
-def _is_glms_dcp_exchange(value: Any, config: VllmConfig) -> bool:
+def _is_vllms_dcp_exchange(value: object, config: VllmConfig) -> bool:
     parallel = config.parallel_config
-    is_glm = config.model_config.architecture == "GlmMoeDsaForCausalLM"
-    return is_glm and (parallel.dcp_q_replicate, parallel.dcp_comm_backend) == (True, "a2a")
+    family = family_of(config.model_config.architecture)
+    is_set = (parallel.dcp_q_replicate, parallel.dcp_comm_backend) == (True, "a2a")
+    return is_set and family is not None and family.vllm_sets_dcp_exchange
 
 
-def _lacks_numa_nodes(value: Any, config: VllmConfig) -> bool:
+def _lacks_numa_nodes(value: object, config: VllmConfig) -> bool:
     return bool(value) and config.parallel_config.numa_bind_nodes is None
 
 
@@ -120,7 +120,6 @@ _MODEL: list[SettingClass] = [
     Refused("enable_cumem_allocator", "this CUDA allocator"),
     Refused("enable_prompt_embeds", "prompts given as embeddings"),
     Refused("enable_trace_replay", "trace replay"),
-    Refused("use_fp64_gumbel", "fp64 on an NPU", lambda on, _: on and current_device().chip()),
 ]
 
 _CACHE: list[SettingClass] = [
@@ -213,8 +212,8 @@ _PARALLEL: list[SettingClass] = [
     ),
     Ignored("all2all_backend", default="allgather_reducescatter"),
     # DCP has one exchange here. A replicated query would widen q_b_proj, and PCP refuses a2a.
-    Ignored("dcp_q_replicate", default=False, is_vllms_choice=_is_glms_dcp_exchange),
-    Ignored("dcp_comm_backend", default="ag_rs", is_vllms_choice=_is_glms_dcp_exchange),
+    Ignored("dcp_q_replicate", default=False, is_vllms_choice=_is_vllms_dcp_exchange),
+    Ignored("dcp_comm_backend", default="ag_rs", is_vllms_choice=_is_vllms_dcp_exchange),
     Ignored("ray_workers_use_nsight", default=False),
     # vLLM can find the nodes by itself only for GPUs.
     Ignored("numa_bind", default=False, when=_lacks_numa_nodes),

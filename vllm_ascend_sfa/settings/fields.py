@@ -1,7 +1,7 @@
 """Refusing and ignoring the fields of vLLM's configuration, as their classes say."""
 
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from vllm.config import VllmConfig
 
@@ -22,12 +22,12 @@ _OBJECTS = (
 
 class Field(NamedTuple):
     section_name: str
-    section: Any
+    section: object
     name: str
     kind: SettingClass
 
     @property
-    def value(self) -> Any:
+    def value(self) -> object:
         return getattr(self.section, self.name)
 
     @property
@@ -42,7 +42,7 @@ class Field(NamedTuple):
         return f"{self.section_name}.{self.name}" if is_key else _flag(self.name)
 
 
-def classified_fields(section: Any, section_name: str = "") -> Iterator[Field]:
+def classified_fields(section: object, section_name: str = "") -> Iterator[Field]:
     names = (each.__name__ for each in type(section).__mro__)  # users may subclass a section
     for kind in FIELD_CLASSES[next(name for name in names if name in FIELD_CLASSES)]:
         for name in kind.names.split():
@@ -61,7 +61,7 @@ def refuse_fields(config: VllmConfig) -> None:
 def ignore_fields(config: VllmConfig) -> list[str]:
     """Returns the names of those that the user had set."""
     changes, names = [], []
-    untouched: dict[type, Any] = {}
+    untouched: dict[type, object] = {}
     for field in classified_fields(config):
         kind, owner = field.kind, type(field.section)
         if not isinstance(kind, Ignored) or (kind.when and not kind.when(field.value, config)):

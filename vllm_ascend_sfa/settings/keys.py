@@ -7,6 +7,7 @@ from pydantic import BaseModel, ValidationError
 from vllm.config import VllmConfig
 
 from vllm_ascend_sfa.errors import ConfigurationError
+from vllm_ascend_sfa.models import model_spec
 from vllm_ascend_sfa.settings.parsed import Settings
 from vllm_ascend_sfa.settings.upstream_keys import SECTIONS
 
@@ -70,5 +71,5 @@ def _wrong_value(key: str, given: Keys, config: VllmConfig) -> ConfigurationErro
 
 
 def _layer_count(config: VllmConfig) -> int:
-    model = config.model_config.hf_text_config
-    return model.num_hidden_layers + (getattr(model, "num_nextn_predict_layers", 0) or 0)
+    model = model_spec(config)
+    return model.num_layers + model.num_draft_layers

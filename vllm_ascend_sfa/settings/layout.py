@@ -3,20 +3,15 @@
 from vllm.config import VllmConfig
 
 from vllm_ascend_sfa.errors import ConfigurationError
+from vllm_ascend_sfa.models import model_spec
 
 # The vendor's paged operators take these block sizes.
 _BLOCK_MULTIPLE, _LARGEST_BLOCK = 16, 1024
 
 
-def frees_past_blocks(config: VllmConfig) -> bool:
-    """Whether vLLM's cache manager can take back the blocks that have left a window."""
-    sharded = config.parallel_config.decode_context_parallel_size > 1
-    return not sharded and not config.scheduler_config.disable_hybrid_kv_cache_manager
-
-
 def check_stages(config: VllmConfig) -> None:
     stages = config.parallel_config.pipeline_parallel_size
-    if stages > (layers := config.model_config.hf_text_config.num_hidden_layers):
+    if stages > (layers := model_spec(config).num_layers):
         raise ConfigurationError(
             f"--pipeline-parallel-size {stages}",
             f"the model has only {layers} layers",

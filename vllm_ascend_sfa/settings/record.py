@@ -7,8 +7,6 @@ from vllm.config import ModelConfig
 
 @dataclass
 class OptionRecord:
-    # The flag as it was given, before a checkpoint's declaration or vLLM replaced it.
-    cache_dtype_flag: str | None = None
     translated: list[str] = field(default_factory=list)
     ignored: list[str] = field(default_factory=list)
     notices: list[str] = field(default_factory=list)

@@ -3,7 +3,7 @@
 from vllm.config import VllmConfig
 
 from vllm_ascend_sfa.errors import ConfigurationError
-from vllm_ascend_sfa.settings.declared_cache import settle_cache_dtype
+from vllm_ascend_sfa.settings.declared_cache import follow_declaration, forget_mere_declaration
 from vllm_ascend_sfa.settings.formats import resolve_dtype
 from vllm_ascend_sfa.settings.parsed import add_notice
 
@@ -20,11 +20,10 @@ def check_speculation(config: VllmConfig) -> None:
             "Leave --speculative-config out",
         )
 
-    asked = draft.kv_cache_dtype
-    if asked is not None:
+    forget_mere_declaration(draft.draft_model_config)
+    if (asked := draft.kv_cache_dtype) is not None:  # without one of its own, it has the target's
         resolve_dtype("kv_cache_dtype in --speculative-config", asked, config.model_config.dtype)
-    settled = settle_cache_dtype(asked or config.cache_config.cache_dtype, draft.draft_model_config)
-    draft.kv_cache_dtype = asked and settled  # without one of its own, it has the target's
+        draft.kv_cache_dtype = follow_declaration(asked, draft.draft_model_config)
 
     shares_topk = getattr(
         draft.draft_model_config.hf_config, "index_share_for_mtp_iteration", False

@@ -4,10 +4,10 @@ from pydantic import BaseModel
 from vllm.config import VllmConfig
 
 from vllm_ascend_sfa.errors import ConfigurationError
+from vllm_ascend_sfa.settings.declared_cache import follow_declaration, given_cache_dtype
 from vllm_ascend_sfa.settings.formats import resolve_dtype
 from vllm_ascend_sfa.settings.keys import Keys, refusal, validated
 from vllm_ascend_sfa.settings.parsed import Settings
-from vllm_ascend_sfa.settings.record import option_record
 from vllm_ascend_sfa.settings.upstream_keys import (
     BOTH_C8,
     CACHE_DTYPE,
@@ -63,7 +63,8 @@ def _translate_caches(old: _OldSwitches, old_dtype: object, config: VllmConfig) 
         translated.append(f"{key}={word} to {flag} {present}")
         return present
 
-    given = option_record(config.model_config).cache_dtype_flag or cache.cache_dtype
+    given = given_cache_dtype(cache.cache_dtype)
+    cache.cache_dtype = follow_declaration(given, config.model_config)
     if old_dtype not in (None, "auto"):
         name = str(old_dtype)
         resolve_dtype(f"{CACHE_DTYPE} in --additional-config", name, dtype)

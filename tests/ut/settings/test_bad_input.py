@@ -23,7 +23,7 @@ from vllm_ascend_sfa.checkpoint.manifest import Manifest
 from vllm_ascend_sfa.errors import ConfigurationError, omit_tracebacks_of_refusals
 from vllm_ascend_sfa.log import logger
 from vllm_ascend_sfa.settings import configure, hints, keys, upstream_keys
-from vllm_ascend_sfa.settings.declared_cache import settle_cache_dtype
+from vllm_ascend_sfa.settings.declared_cache import follow_declaration, settle_cache_dtype
 from vllm_ascend_sfa.settings.json_files import read_object
 from vllm_ascend_sfa.settings.model import check_model, read_model_config
 from vllm_ascend_sfa.tools.plan.card import Card
@@ -118,7 +118,7 @@ def test_any_value_in_the_model_config(glm, changes):
     vars(config).update(changes)
     with accepted_or_refused_in_one_line():
         check_model(model)
-        settle_cache_dtype("auto", model)
+        follow_declaration(settle_cache_dtype("auto", model), model)
         saved = getattr(config, "quantization_config", None) or {}
         Manifest(config, Fp8Blocks.from_config(saved) if Fp8Blocks.matches(saved) else Checkpoint())
 

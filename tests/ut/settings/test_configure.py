@@ -100,6 +100,28 @@ def test_a_declared_cache_scheme_sets_the_targets_and_the_drafts_main_cache(make
     assert indexer_cache_format(config).name != "fp8"
 
 
+@pytest.mark.parametrize("family", ["deepseek_v32", "glm_moe_dsa"])
+@pytest.mark.parametrize(
+    ("flag", "keys", "expected"),
+    [
+        ("auto", {}, "fp8"),
+        ("bfloat16", {}, "bfloat16"),
+        ("int8", {}, "int8"),
+        ("auto", {"enable_sparse_sfa_c8": False}, "bfloat16"),
+        ("auto", {"kv_cache_dtype": "int8"}, "int8"),
+    ],
+)
+def test_the_users_choice_wins_over_a_declared_cache(
+    make_config, tmp_path, family, flag, keys, expected
+):
+    declaration = {"quant_method": "modelopt", "kv_cache_quant_algo": "FP8"}
+    saved = TinyModel(family).config | {"quantization_config": declaration}
+    (tmp_path / "config.json").write_text(json.dumps(saved))
+    config = make_config(tmp_path, dtype="bfloat16", kv_cache_dtype=flag, additional_config=keys)
+    configure(config)  # as vLLM does for the draft's copy
+    assert (main_cache_format(config).name, config.quant_config) == (expected, None)
+
+
 @pytest.mark.parametrize(("asked", "size"), [(None, 128), (16, 16), (64, 64), (128, 128)])
 def test_scheduler_and_both_caches_agree_on_the_block_size(make_config, asked, size):
     """With the flag omitted, or 16, 64 or 128, nothing changes the size afterwards."""

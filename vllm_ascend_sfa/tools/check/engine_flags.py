@@ -2,9 +2,12 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, NoReturn
 
 from vllm_ascend_sfa.errors import ConfigurationError
+
+if TYPE_CHECKING:
+    from vllm import AsyncEngineArgs
 
 # Fewer seats than prompts and a budget below the longest prompt give chunked and mixed batches.
 _DEFAULT_SEQUENCES = 4
@@ -13,16 +16,15 @@ _DEFAULT_BATCHED_TOKENS = 256
 _ROOM_FOR_DRAFTS = 32
 
 
-def parse_engine_flags(model: Path, flags: Sequence[str]) -> Any:
-    """`vllm.AsyncEngineArgs` for `model`."""
+def parse_engine_flags(model: Path, flags: Sequence[str]) -> "AsyncEngineArgs":
     from vllm import AsyncEngineArgs
     from vllm.utils.argparse_utils import FlexibleArgumentParser
 
-    def refuse(message: str) -> NoReturn:
-        raise ValueError(message)
+    class Parser(FlexibleArgumentParser):
+        def error(self, message: str) -> NoReturn:
+            raise ValueError(message)
 
-    parser = AsyncEngineArgs.add_cli_args(FlexibleArgumentParser(add_help=False))
-    parser.error = refuse
+    parser = AsyncEngineArgs.add_cli_args(Parser(add_help=False))
     parser.set_defaults(model=str(model))
     options = parser.parse_args(list(flags))
     if options.model != str(model):
@@ -39,7 +41,7 @@ def parse_engine_flags(model: Path, flags: Sequence[str]) -> Any:
     return AsyncEngineArgs.from_cli_args(options)
 
 
-def make_room(args: Any, tokens: int) -> None:
+def make_room(args: "AsyncEngineArgs", tokens: int) -> None:
     """Let the engine take a request that grows to so many tokens."""
     if args.max_model_len is None:
         args.max_model_len = tokens + _ROOM_FOR_DRAFTS

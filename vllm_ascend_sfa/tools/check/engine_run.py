@@ -6,11 +6,14 @@ import importlib
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from vllm_ascend_sfa.tools.comparison.recording import Recording, greedy_sampling, record
 from vllm_ascend_sfa.tools.comparison.report import Row, verdict
 from vllm_ascend_sfa.tools.reference.precision import Precision
+
+if TYPE_CHECKING:
+    from vllm import AsyncEngineArgs, SamplingParams
 
 _WORKER_MODULES = ("vllm_ascend_sfa.runner.worker", "vllm.model_executor.models.deepseek_mtp")
 
@@ -53,9 +56,12 @@ class EngineRun:
 
 
 def run_prompts(
-    args: Any, prompts: Sequence[list[int]], new_tokens: int, prompt_logprobs: bool = True
+    args: "AsyncEngineArgs",
+    prompts: Sequence[list[int]],
+    new_tokens: int,
+    prompt_logprobs: bool = True,
 ) -> EngineRun:
-    """Start an engine from `vllm.AsyncEngineArgs`, answer greedily, and stop it."""
+    """Start an engine, answer greedily, and stop it."""
     # Workers are forked, so they share these imports and need not search them for garbage.
     for module in _WORKER_MODULES:
         importlib.import_module(module)
@@ -64,7 +70,9 @@ def run_prompts(
     return asyncio.run(_run(args, prompts, greedy_sampling(new_tokens, prompt_logprobs)))
 
 
-async def _run(args: Any, prompts: Sequence[list[int]], sampling: Any) -> EngineRun:
+async def _run(
+    args: "AsyncEngineArgs", prompts: Sequence[list[int]], sampling: "SamplingParams"
+) -> EngineRun:
     from vllm.inputs import tokens_input
     from vllm.v1.engine.async_llm import AsyncLLM
 
@@ -98,6 +106,7 @@ async def _run(args: Any, prompts: Sequence[list[int]], sampling: Any) -> Engine
 
 
 def _count(name: str) -> int:
-    from vllm.v1.metrics.reader import get_metrics_snapshot
+    from vllm.v1.metrics.reader import Counter, get_metrics_snapshot
 
-    return sum(metric.value for metric in get_metrics_snapshot() if metric.name == f"vllm:{name}")
+    counters = (each for each in get_metrics_snapshot() if isinstance(each, Counter))
+    return sum(each.value for each in counters if each.name == f"vllm:{name}")

@@ -6,6 +6,7 @@ from pathlib import Path
 from statistics import median
 
 from vllm_ascend_sfa.errors import ConfigurationError
+from vllm_ascend_sfa.models import families
 from vllm_ascend_sfa.tools.check.engine_flags import make_room, parse_engine_flags
 from vllm_ascend_sfa.tools.check.engine_run import EngineRun, run_prompts
 from vllm_ascend_sfa.tools.check.record_file import (
@@ -109,7 +110,7 @@ def _run_engine(
 ) -> tuple[_Identity, EngineRun]:
     from vllm.tokenizers import get_tokenizer
 
-    from vllm_ascend_sfa.settings import DEFAULT_BLOCK_SIZE
+    from vllm_ascend_sfa.cache.spec import DEFAULT_BLOCK_SIZE
 
     identity, args = identify(model, record), parse_engine_flags(model, flags)
     if record is None:
@@ -139,7 +140,7 @@ def identify(model: Path, record: Record | None) -> _Identity:
         raise ConfigurationError(
             "--model",
             "its config.json lacks index_topk or vocab_size",
-            "Give a DeepSeek-V3.2 or GLM-5 checkpoint",
+            f"Give a {' or '.join(each.name for each in families().values())} checkpoint",
         )
     for key, recorded in record.model.items() if record else ():
         if config.get(key) != recorded:

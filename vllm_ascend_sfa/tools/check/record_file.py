@@ -5,7 +5,7 @@ import secrets
 import zlib
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TypeVar, cast
 
 import msgpack
 
@@ -19,6 +19,8 @@ LARGEST_MIB = 16
 _FORMAT = "vllm-ascend-sfa record"
 _OPENING = msgpack.packb("format") + msgpack.packb(_FORMAT)
 _AGAIN = "Copy it again, or write a new one with `check --record`"
+
+_Kind = TypeVar("_Kind")
 
 
 @dataclass(frozen=True)
@@ -113,7 +115,7 @@ def _as_pairs(logprobs: dict[int, dict[int, float]]) -> list[list[tuple[int, flo
     return [list(logprobs[position].items()) for position in range(len(logprobs))]
 
 
-def _parse(content: Any) -> Record:
+def _parse(content: dict[str, object]) -> Record:
     model, settings = _typed(content["model"], dict), _typed(content["settings"], dict)
     _require(all(type(value) in (str, int) for value in model.values()))
     _require(all(type(text) is str for text in (*model, *settings, *settings.values())))
@@ -123,7 +125,7 @@ def _parse(content: Any) -> Record:
     return Record(model, settings, _typed(content["rounds"], bool), recordings)
 
 
-def _parse_request(request: Any, vocabulary: range) -> Recording:
+def _parse_request(request: dict[str, object], vocabulary: range) -> Recording:
     prompt, answer = _typed(request["prompt"], list), _typed(request["answer"], list)
     rows = [
         {_typed(token, int): _typed(logprob, float) for token, logprob in pairs}
@@ -136,9 +138,9 @@ def _parse_request(request: Any, vocabulary: range) -> Recording:
     return Recording(tokens, len(prompt), dict(enumerate(rows)))
 
 
-def _typed(value: Any, kind: type) -> Any:
+def _typed(value: object, kind: type[_Kind]) -> _Kind:
     _require(type(value) is kind)
-    return value
+    return cast(_Kind, value)
 
 
 def _require(condition: bool) -> None:

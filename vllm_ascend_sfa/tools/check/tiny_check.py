@@ -4,7 +4,7 @@ import tempfile
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 from vllm_ascend_sfa.errors import ConfigurationError
 from vllm_ascend_sfa.tools.check.engine_flags import make_room, parse_engine_flags
@@ -20,6 +20,9 @@ from vllm_ascend_sfa.tools.tiny_model.lookup import (
     score,
 )
 from vllm_ascend_sfa.tools.tiny_model.model import TinyModel
+
+if TYPE_CHECKING:
+    from vllm import AsyncEngineArgs
 
 _QUESTIONS, _HOPS = 4, 32
 # The lookup model and its draft are always right in transformers.
@@ -65,9 +68,9 @@ def judge_lookups(questions: Sequence[Question], run: EngineRun) -> Outcome:
     return Outcome(rows, passed)
 
 
-def plan_requests(args: Any) -> tuple[list[list[int]], list[Question]]:
+def plan_requests(args: "AsyncEngineArgs") -> tuple[list[list[int]], list[Question]]:
     """Prompts for the random model and questions for the lookup model, with room for both."""
-    from vllm_ascend_sfa.settings import DEFAULT_BLOCK_SIZE
+    from vllm_ascend_sfa.cache.spec import DEFAULT_BLOCK_SIZE
 
     block_size, dcp_size = args.block_size or DEFAULT_BLOCK_SIZE, args.decode_context_parallel_size
     prompts = make_prompts(prompt_lengths(TinyModel.index_topk, block_size, dcp_size))
@@ -81,7 +84,7 @@ def _run_engines(
 ) -> tuple[Path, EngineRun, list[Question], EngineRun]:
     from vllm.platforms import current_platform
 
-    def engine_args(model: str) -> Any:
+    def engine_args(model: str) -> "AsyncEngineArgs":
         args = parse_engine_flags(models / model, flags)
         on_cpu = current_platform.device_type == "cpu"
         if args.dtype == "auto":

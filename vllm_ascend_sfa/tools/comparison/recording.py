@@ -3,9 +3,12 @@
 import random
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING
 
 from vllm_ascend_sfa.tools.tiny_model.tokenizer import SPECIAL_TOKENS, VOCAB_SIZE
+
+if TYPE_CHECKING:
+    from vllm import LLM, RequestOutput, SamplingParams
 
 NEW_TOKENS = 16
 TOP_TOKENS = 5
@@ -55,18 +58,20 @@ def make_prompts(lengths: Sequence[int], seed: int = 0) -> list[list[int]]:
 
 
 def run_engine(
-    llm: Any,
+    llm: "LLM",
     prompts: Sequence[Sequence[int]],
     new_tokens: int = NEW_TOKENS,
     prompt_logprobs: bool = True,
 ) -> list[Recording]:
-    """Answer all prompts greedily in one batch of a `vllm.LLM`."""
+    """Answer all prompts greedily in one batch."""
+    from vllm import TokensPrompt
+
     sampling = greedy_sampling(new_tokens, prompt_logprobs)
-    requests = [{"prompt_token_ids": list(prompt)} for prompt in prompts]
+    requests = [TokensPrompt(prompt_token_ids=list(prompt)) for prompt in prompts]
     return [record(output) for output in llm.generate(requests, sampling, use_tqdm=False)]
 
 
-def greedy_sampling(new_tokens: int, prompt_logprobs: bool) -> Any:
+def greedy_sampling(new_tokens: int, prompt_logprobs: bool) -> "SamplingParams":
     """vLLM does not read its prefix cache for a request that asks for prompt logprobs."""
     from vllm import SamplingParams
 
@@ -80,14 +85,15 @@ def greedy_sampling(new_tokens: int, prompt_logprobs: bool) -> Any:
     )
 
 
-def record(output: Any, greedy: bool = True) -> Recording:
-    """The first answer of a `vllm.RequestOutput` that was asked for logprobs."""
-    prompt, answer = list(output.prompt_token_ids), output.outputs[0]
-    if len(answer.logprobs or ()) != len(answer.token_ids):
+def record(output: "RequestOutput", greedy: bool = True) -> Recording:
+    """The first answer of a request that was asked for logprobs."""
+    prompt, answer = list(output.prompt_token_ids or ()), output.outputs[0]
+    for_answer = list(answer.logprobs or ())
+    if len(for_answer) != len(answer.token_ids):
         raise ValueError("the request has no logprobs for some tokens of its answer")
     # vLLM files logprobs under the token that they predict, so its first entry is empty.
-    for_prompt = list(output.prompt_logprobs or ())[1:]
-    rows = [*enumerate(for_prompt), *enumerate(answer.logprobs, start=len(prompt) - 1)]
+    for_prompt = [row or {} for row in output.prompt_logprobs or ()][1:]
+    rows = [*enumerate(for_prompt), *enumerate(for_answer, start=len(prompt) - 1)]
     logprobs = {
         position: {token: entry.logprob for token, entry in row.items()} for position, row in rows
     }

@@ -1,24 +1,26 @@
 """Serving steps without a model, through vLLM's own state classes, samplers and functions.
 
 The calls follow the model runner's and the speculator's, so they reach every replacement in
-`worker/kernels/`. Functions are looked up in vLLM's modules, where those are installed.
+`runner/replacements.py`. Functions are looked up in vLLM's modules, where those are installed.
 """
 
 from collections.abc import Iterator
 from types import SimpleNamespace
+from typing import TypeVar, cast
 
 import numpy as np
 import torch
 from torch import Tensor
-from vllm.config import CUDAGraphMode
+from vllm.config import CUDAGraphMode, SpeculativeConfig, VllmConfig
 from vllm.sampling_params import SamplingParams
+from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.outputs import LogprobsTensors
 from vllm.v1.worker.gpu import cp_utils, input_batch
 from vllm.v1.worker.gpu.block_table import BlockTables
 from vllm.v1.worker.gpu.cudagraph_utils import BatchExecutionDescriptor
 from vllm.v1.worker.gpu.input_batch import InputBatch, InputBuffers
 from vllm.v1.worker.gpu.metrics import logits as logits_metrics
-from vllm.v1.worker.gpu.model_runner import GPUModelRunner
+from vllm.v1.worker.gpu.model_runner import BatchReqState, GPUModelRunner
 from vllm.v1.worker.gpu.sample.output import SamplerOutput
 from vllm.v1.worker.gpu.sample.prompt_logprob import PromptLogprobsWorker
 from vllm.v1.worker.gpu.sample.sampler import Sampler
@@ -33,6 +35,7 @@ from vllm_ascend_sfa.tools.doctor.script import BATCHES, REQUESTS, WITH_GRAMMAR,
 from vllm_ascend_sfa.tools.doctor.workload import RunnerSizes
 
 Results = Iterator[tuple[str, Tensor]]
+_Whole = TypeVar("_Whole")
 
 _MAX_REQUESTS = REQUESTS + 2
 _CHUNK = 4  # prompt tokens of a request in one step
@@ -74,7 +77,7 @@ class Rehearsal:
         )
         self._pcp.decode_len = steps + 1
         self._sampler = Sampler(
-            SimpleNamespace(reasoning_config=self._script.reasoning),
+            _part_of(VllmConfig, reasoning_config=self._script.reasoning),
             _MAX_REQUESTS,
             vocab,
             device,
@@ -87,7 +90,8 @@ class Rehearsal:
         self._drafter = None
         if drafts:
             self._drafter = Drafter(sizes, self._script, self._sampler, new_graph)
-            speculation = SimpleNamespace(
+            speculation = _part_of(
+                SpeculativeConfig,
                 num_speculative_tokens=steps,
                 rejection_sample_method="standard",
                 enable_adaptive_verification=False,
@@ -179,7 +183,8 @@ class Rehearsal:
         prefilling = computed < prefill_len
         drafts = np.where(prefilling, 0, self._steps).astype(np.int32)
         scheduled = np.where(prefilling, np.minimum(prefill_len - computed, _CHUNK), 1 + drafts)
-        runner = SimpleNamespace(
+        runner = _part_of(
+            GPUModelRunner,
             device=self._device,
             input_buffers=self._buffers,
             req_states=states,
@@ -191,10 +196,13 @@ class Rehearsal:
             fast_prefill=None,
             pcp_manager=None,
         )
-        schedule = SimpleNamespace(
-            scheduled_spec_decode_tokens=drafts.any(), has_structured_output_requests=True
+        schedule = _part_of(
+            SchedulerOutput,
+            scheduled_spec_decode_tokens=drafts.any(),
+            has_structured_output_requests=True,
         )
-        batch = SimpleNamespace(
+        batch = _part_of(
+            BatchReqState,
             req_ids=requests,
             idx_mapping_np=rows,
             num_tokens=int(scheduled.sum()),
@@ -252,6 +260,11 @@ class Rehearsal:
         yield "token counts", counts.cpu()[batch.idx_mapping_np][:, self._script.likely]
 
 
+def _part_of(whole: type[_Whole], **fields: object) -> _Whole:
+    """Only the fields that vLLM reads here. The whole would need a model or a scheduler."""
+    return cast(_Whole, SimpleNamespace(**fields))
+
+
 def _eager(num_tokens: int) -> BatchExecutionDescriptor:
     return BatchExecutionDescriptor(CUDAGraphMode.NONE, num_tokens, None)
 
@@ -269,6 +282,7 @@ def _what_is_sent(output: SamplerOutput, batch: InputBatch) -> Results:
         yield from _logprobs("logprobs", output.logprobs_tensors, rows)
     if output.sampling_mask_tensors is not None:
         masks = output.sampling_mask_tensors.tolists(counts.numpy())
+        assert masks.offsets is not None
         supports = np.split(masks.token_ids, masks.offsets[1:-1])
         yield "sampling masks", torch.tensor([(len(each), each.sum()) for each in supports])
 

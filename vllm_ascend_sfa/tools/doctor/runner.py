@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
+from vllm_ascend_sfa import runner
 from vllm_ascend_sfa.device import current_device
 from vllm_ascend_sfa.device.base import Device
 from vllm_ascend_sfa.ops.probes import GraphFactory
@@ -80,6 +81,6 @@ def _compare(results: Iterator[Result], expected: list[Result]) -> None:
 
 def _replacement_behind(error: Exception) -> str:
     for frame in reversed(traceback.extract_tb(error.__traceback__)):
-        if (path := Path(frame.filename)).match("vllm_ascend_sfa/runner/replacements/*"):
+        if (path := Path(frame.filename)).is_relative_to(Path(runner.__file__).parent):
             return f" in {path.stem}.{frame.name}"
     return ""

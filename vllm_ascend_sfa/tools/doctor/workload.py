@@ -11,6 +11,7 @@ from functools import partial
 import torch
 
 from vllm_ascend_sfa.cache.formats import FP8
+from vllm_ascend_sfa.models import model_spec
 from vllm_ascend_sfa.ops.portable import PORTABLE
 from vllm_ascend_sfa.ops.selection import Use
 from vllm_ascend_sfa.ops.shapes import OperatorShapes
@@ -81,7 +82,7 @@ def _read_command(arguments: Sequence[str]) -> Workload:
     runner = RunnerSizes(
         dtype=model.dtype,
         vocab_size=model.get_vocab_size(),
-        hidden_size=model.hf_text_config.hidden_size,
+        hidden_size=model_spec(config).hidden_size,
         block_size=config.cache_config.block_size,
         dcp_size=parallel.decode_context_parallel_size,
         interleave=parallel.cp_kv_cache_interleave_size,

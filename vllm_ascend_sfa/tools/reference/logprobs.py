@@ -4,12 +4,11 @@ from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from transformers import AutoModelForCausalLM, DynamicCache
+from transformers import AutoModelForCausalLM, DynamicCache, PreTrainedModel
 from transformers.utils import logging as transformers_logging
 
 from vllm_ascend_sfa.tools.reference.precision import FULL_PRECISION, Precision
@@ -36,7 +35,7 @@ class Trace:
     near_ties: dict[Choice, float]
 
 
-def load_model(directory: str | Path, dtype: str = "float32", **options: Any) -> Any:
+def load_model(directory: str | Path, dtype: str = "float32", **options: object) -> PreTrainedModel:
     """Load a checkpoint with transformers, refusing one with weights missing."""
     had_progress_bar = transformers_logging.is_progress_bar_enabled()
     transformers_logging.disable_progress_bar()

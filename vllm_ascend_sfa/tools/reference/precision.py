@@ -1,7 +1,11 @@
 """The settings of an engine that decide what the reference must compute for it."""
 
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import TYPE_CHECKING, Self
+
+if TYPE_CHECKING:
+    from vllm import LLM
+    from vllm.v1.engine.async_llm import AsyncLLM
 
 _DTYPES = ("float32", "bfloat16", "float16")
 _CACHE_FORMATS = ("float", "int8", "fp8")
@@ -49,8 +53,8 @@ class Precision:
         return self.indexer_cache if listed else "float"
 
     @classmethod
-    def of_engine(cls, llm: Any) -> Self:
-        """The precision that a `vllm.LLM` or an `AsyncLLM` was configured with."""
+    def of_engine(cls, llm: "LLM | AsyncLLM") -> Self:
+        """The precision that an engine was configured with."""
         from vllm_ascend_sfa.settings.parsed import settings_of
 
         config = getattr(llm, "llm_engine", llm).vllm_config

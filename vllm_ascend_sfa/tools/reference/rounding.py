@@ -11,6 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
+from transformers import PreTrainedModel
 
 from vllm_ascend_sfa.tools.reference.precision import Precision
 
@@ -24,15 +25,19 @@ class Fp32Accumulation(TorchFunctionMode):
     """
 
     def __torch_function__(
-        self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
-    ) -> Any:
+        self,
+        func: Callable[..., Any],
+        types: object,
+        args: tuple[Any, ...] = (),
+        kwargs: dict[str, object] | None = None,
+    ) -> object:
         if func not in (F.linear, F.scaled_dot_product_attention):
             return func(*args, **(kwargs or {}))
         widened = {name: _widen(value) for name, value in (kwargs or {}).items()}
         return func(*map(_widen, args), **widened).to(args[0].dtype)
 
 
-def add_cache_rounding(model: Any, precision: Precision) -> None:
+def add_cache_rounding(model: PreTrainedModel, precision: Precision) -> None:
     """Pass whatever a quantised cache would hold, and the indexer's queries, through its format.
 
     The hooks come before RoPE and the engine's rounding after it. RoPE is a rotation, so the
@@ -96,5 +101,5 @@ def _map_output(module: nn.Module, function: Callable[[Tensor], Tensor]) -> None
     module.register_forward_hook(lambda _module, _inputs, output: function(output))
 
 
-def _widen(value: Any) -> Any:
+def _widen(value: object) -> object:
     return value.float() if isinstance(value, Tensor) and value.is_floating_point() else value

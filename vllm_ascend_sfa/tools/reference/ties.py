@@ -1,6 +1,6 @@
 """Finds the near-ties in a transformers model's top-k choices, and takes their other side."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import partial
@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
+from transformers import PreTrainedModel
 
 # A near-tie is a gap between the last score taken and the first one left of at most this share of
 # the row's RMS score. That is 512 fp32 roundoffs (2**-24); sums of a few hundred terms through a
@@ -47,7 +48,7 @@ class ChoiceWatcher(TorchFunctionMode):
         self._expected_calls: list[str | None] = []
 
     @contextmanager
-    def watching(self, model: Any, first_position: int) -> Iterator[None]:
+    def watching(self, model: PreTrainedModel, first_position: int) -> Iterator[None]:
         """Watch one forward pass, over tokens that start at `first_position`."""
         self._first_position = first_position
         with ExitStack() as stack:
@@ -63,14 +64,18 @@ class ChoiceWatcher(TorchFunctionMode):
             stack.enter_context(self)
             yield
 
-    def _expect(self, layer: int, calls: tuple[str | None, ...], *_: Any) -> None:
+    def _expect(self, layer: int, calls: tuple[str | None, ...], *_: object) -> None:
         if self._expected_calls:
             raise RuntimeError("this version of transformers makes its top-k choices differently")
         self._layer, self._expected_calls = layer, list(calls)
 
     def __torch_function__(
-        self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
-    ) -> Any:
+        self,
+        func: Callable[..., Any],
+        types: object,
+        args: tuple[Any, ...] = (),
+        kwargs: dict[str, object] | None = None,
+    ) -> object:
         result = func(*args, **(kwargs or {}))
         if func not in (torch.topk, Tensor.topk) or not self._expected_calls:
             return result
