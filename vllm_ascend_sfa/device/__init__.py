@@ -10,9 +10,9 @@ from vllm_ascend_sfa.discovery import choose_device
 def current_device() -> Device:
     """The device that this process serves on."""
     if choose_device().device == "npu":
-        from vllm_ascend_sfa.device.npu import NpuDevice
+        from vllm_ascend_sfa.device.npu.device import NpuDevice
 
         return NpuDevice()
-    from vllm_ascend_sfa.device.cpu import CpuDevice
+    from vllm_ascend_sfa.device.cpu.device import CpuDevice
 
     return CpuDevice()

@@ -25,7 +25,7 @@ class DeviceGraph(ABC):
 
     @abstractmethod
     def add_task(
-        self, launch: Callable[..., None], arguments: Sequence[Any], host: HostArguments
+        self, launch: Callable[..., None], arguments: Sequence[object], host: HostArguments
     ) -> None:
         """Record `launch(*arguments, **host)` so that `host` can be replaced at each replay.
 
@@ -97,5 +97,5 @@ class Device(ABC):
         """What `/start_profile` starts on a visible device. Refuses what it cannot record."""
 
     @abstractmethod
-    def torch_replacements(self) -> Mapping[str, Any]:
+    def torch_replacements(self) -> Mapping[str, object]:
         """Stand-ins, by dotted name, for the CUDA-minded torch functions that vLLM calls."""

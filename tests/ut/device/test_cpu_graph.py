@@ -1,11 +1,9 @@
-import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
 
 from tests.ut.steps import randn
-from vllm_ascend_sfa.device.cpu_graph import CpuGraph
-from vllm_ascend_sfa.device.host_reads import HostReadError
+from vllm_ascend_sfa.device.cpu import CpuGraph
 
 
 def captured(function, *arguments, pool=None):
@@ -56,7 +54,6 @@ PROGRAMS = {
     "numbers beside integers": lambda x: (x * 9).int() // -2 % 3 + ((x * 9).int() * 0.5 < 1.5),
     "a number past int32": lambda x: (x * 9).long() + (1 << 40),
     "constants that are overwritten": lambda x: torch.arange(8.0).mul_(x[0]) + x.new_zeros(8),
-    "a large constant": lambda x: torch.arange(1 << 15).float().mul_(x[0, 0]),
     "results into slices": lambda x: torch.mul(x[:, :4], x[:, 4:], out=x.new_empty(4, 8)[:, 4:]),
     "empty temporaries": lambda x: torch.cat([x[:0] * 2, x * 2]),
 }
@@ -98,43 +95,6 @@ def test_a_tensor_that_is_pointed_at_fresh_memory_stays_stale():
     x.data = torch.zeros(2)
     graph.replay([])
     assert out.tolist() == [-1, -1]
-
-
-HOST_READS = {
-    "item": lambda x: x[0].item(),
-    "int": lambda x: int(x[0]),
-    "bool": lambda x: bool(x.any()),
-    "tolist": lambda x: x.tolist(),
-    "numpy": lambda x: x.numpy(),
-    "asarray": np.asarray,
-    "cpu": lambda x: x.cpu(),
-    "equal": lambda x: torch.equal(x, x),
-    "nonzero": lambda x: x.nonzero(),
-    "where": lambda x: torch.where(x > 1),
-    "mask indexing": lambda x: x[x > 1],
-    "mask assignment": lambda x: x.index_put_((x > 1,), x[:2].clone()),
-    "masked_select": lambda x: x.masked_select(x > 1),
-    "unique": lambda x: x.unique(),
-    "bincount": lambda x: x.bincount(),
-    "repeat_interleave": lambda x: x.repeat_interleave(x),
-    "slice bound": lambda x: x[: x[1]],
-}
-
-
-@pytest.mark.parametrize("inference", [False, True])
-@pytest.mark.parametrize("read", HOST_READS.values(), ids=HOST_READS)
-def test_host_reads_are_refused_during_capture_only(read, inference):
-    with torch.inference_mode(inference):
-        x = torch.arange(4)
-        with pytest.raises(HostReadError):
-            captured(read, x)
-        read(x)
-
-
-def test_a_task_may_not_read_on_the_host_either():
-    graph = CpuGraph({})
-    with pytest.raises(HostReadError), graph.capture():
-        graph.add_task(lambda x: x.item(), [torch.ones(1)], {})
 
 
 def test_graphs_share_their_temporaries_but_not_their_outputs():

@@ -1,8 +1,8 @@
 import psutil
 import torch
 
-from vllm_ascend_sfa.device import cpu_memory
 from vllm_ascend_sfa.device.cpu import CpuDevice
+from vllm_ascend_sfa.device.cpu import memory as cpu_memory
 
 DEVICE = CpuDevice()
 

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from vllm_ascend_sfa.device.cpu_graph import CpuGraph
+from vllm_ascend_sfa.device.cpu import CpuGraph
 from vllm_ascend_sfa.graph.full_graph import FullGraph
 from vllm_ascend_sfa.graph.updates import (
     CapturedGraph,

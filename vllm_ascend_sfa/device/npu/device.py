@@ -1,16 +1,17 @@
-"""Ascend NPUs, through torch_npu."""
+"""An NPU as a `Device`."""
 
 import re
 from collections.abc import Callable, Mapping
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import torch
 import torch_npu
 
-from vllm_ascend_sfa.device import npu_environment, npu_placement
+from vllm_ascend_sfa.device import npu_environment
 from vllm_ascend_sfa.device.base import Device
-from vllm_ascend_sfa.device.npu_graph import GraphResources, NpuGraph
+from vllm_ascend_sfa.device.npu import placement
+from vllm_ascend_sfa.device.npu.graph import GraphResources, NpuGraph
 from vllm_ascend_sfa.errors import ConfigurationError
 
 if TYPE_CHECKING:
@@ -25,7 +26,7 @@ def device_count() -> int:
     """Asks the driver and does not start the runtime, which would not survive vLLM's fork."""
     count = torch_npu.npu.device_count()
     if count == 0:
-        npu_placement.check_visible_order()
+        placement.check_visible_order()
     return count
 
 
@@ -37,11 +38,11 @@ class NpuDevice(Device):
     type = "npu"
     dispatch_key = "PrivateUse1"
     dist_backend = "hccl"
-    visible_devices_variable = npu_placement.VISIBLE_DEVICES
+    visible_devices_variable = placement.VISIBLE_DEVICES
     dtypes = (torch.bfloat16, torch.float16, torch.float32)
     pins_memory = True
     ray_resource = "NPU"
-    ray_noset_variables = (f"RAY_EXPERIMENTAL_NOSET_{npu_placement.VISIBLE_DEVICES}",)
+    ray_noset_variables = (f"RAY_EXPERIMENTAL_NOSET_{placement.VISIBLE_DEVICES}",)
 
     def __init__(self) -> None:
         self._free_at_start: dict[int, int] = {}
@@ -54,7 +55,7 @@ class NpuDevice(Device):
             npu_environment.spawn_workers()
 
     def index_of_rank(self, parallel: "ParallelConfig", local_rank: int) -> int:
-        return npu_placement.visible_index(parallel, local_rank, device_count())
+        return placement.visible_index(parallel, local_rank, device_count())
 
     def name(self, index: int) -> str:
         return torch_npu.npu.get_device_name(index)
@@ -128,11 +129,11 @@ class NpuDevice(Device):
         return NpuGraph(self._graph_resources)
 
     def new_profiler(self, config: "ProfilerConfig", index: int) -> "WorkerProfiler":
-        from vllm_ascend_sfa.device.npu_profiler import NpuProfiler
+        from vllm_ascend_sfa.device.npu.profiler import NpuProfiler
 
         return NpuProfiler(config)
 
-    def torch_replacements(self) -> Mapping[str, Any]:
+    def torch_replacements(self) -> Mapping[str, object]:
         # torch.Stream, torch.Event and torch.accelerator reach the NPU as they are. They must stay:
         # an event of torch_npu's reads whatever stream it is given as one of its own, unchecked.
         return {

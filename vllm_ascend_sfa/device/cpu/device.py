@@ -1,23 +1,23 @@
-"""CPU ranks: the device on which the whole path is tested."""
+"""The CPU as a `Device`, with stand-ins for the streams and events that it lacks."""
 
 import os
 from collections.abc import Callable, Mapping
 from contextlib import nullcontext
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import psutil
 import torch
 
 from vllm_ascend_sfa.device.base import Device
-from vllm_ascend_sfa.device.cpu_graph import BufferPool, CpuGraph
-from vllm_ascend_sfa.device.cpu_memory import PeakMemory, shared_budget, tensor_bytes
+from vllm_ascend_sfa.device.cpu.graph import BufferPool, CpuGraph
+from vllm_ascend_sfa.device.cpu.memory import PeakMemory, shared_budget, tensor_bytes
 
 if TYPE_CHECKING:
     from vllm.config import ProfilerConfig
     from vllm.profiler.wrapper import WorkerProfiler
 
 
-def _do_nothing(*args: Any, **kwargs: Any) -> None:
+def _do_nothing(*args: object, **kwargs: object) -> None:
     """Work on the CPU is finished when its call returns, so there is nothing to order."""
 
 
@@ -97,7 +97,7 @@ class CpuDevice(Device):
         # The worker names each session when it starts one.
         return create_worker_profiler(config, worker_name="", local_rank=index)
 
-    def torch_replacements(self) -> Mapping[str, Any]:
+    def torch_replacements(self) -> Mapping[str, object]:
         return {
             "torch.Event": _Event,
             "torch.Stream": _Stream,
