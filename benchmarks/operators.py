@@ -17,7 +17,10 @@ from vllm import EngineArgs
 from benchmarks import measure
 from vllm_ascend_sfa.cache.batch import PagedBatch, QueryRun
 from vllm_ascend_sfa.device import current_device
-from vllm_ascend_sfa.layers.operators import operators_for
+from vllm_ascend_sfa.operators import operators_for
+from vllm_ascend_sfa.ops.attention import SPARSE_ATTENTION, SPARSE_ATTENTION_C8
+from vllm_ascend_sfa.ops.indexer import SELECT_TOPK, SELECT_TOPK_C8
+from vllm_ascend_sfa.ops.quantise import is_c8
 
 BLOCK_SIZE, TOP_K, HEADS, INDEXER_HEADS = 128, 2048, 128, 64
 MATMUL_SIZE = 2048
@@ -65,7 +68,9 @@ class Bench:
         out = batch.key_lens.new_empty(queries, TOP_K)
 
         def select() -> None:
-            self.ops.select_topk(query, weights, cache, batch, out, runs, [context])
+            self.ops[SELECT_TOPK_C8 if is_c8(cache) else SELECT_TOPK](
+                query, weights, cache, batch, out, runs, [context]
+            )
 
         select()
         keys = in_order(cache[0], batch)
@@ -87,7 +92,9 @@ class Bench:
         on_device, scale = picks.to(self.device, torch.int32), 576**-0.5
 
         def attend() -> torch.Tensor:
-            return self.ops.sparse_attention(latent, rope, cache, on_device, batch, scale)
+            return self.ops[SPARSE_ATTENTION_C8 if is_c8(cache) else SPARSE_ATTENTION](
+                latent, rope, cache, on_device, batch, scale
+            )
 
         out, queries = attend().cpu().double(), torch.cat([latent, rope], -1).cpu().double()
         rows = torch.cat([in_order(plane, batch) for plane in cache], -1)

@@ -17,7 +17,7 @@ from vllm_ascend_sfa.device import current_device
 from vllm_ascend_sfa.device.kernel_mode import storages_of
 from vllm_ascend_sfa.indexer.layer import IndexerLayer
 from vllm_ascend_sfa.indexer.metadata import AscendSFAIndexerMetadataBuilder
-from vllm_ascend_sfa.ops.contract import Operators
+from vllm_ascend_sfa.ops.operator import Operators
 
 _KINDS = {"main": AttentionLayer, "indexer": IndexerLayer}
 # Every float type reads all ones as NaN, and so do the int8 caches, through their scales.

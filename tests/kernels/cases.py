@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from tests.kernels.protocol import MAIN
-from vllm_ascend_sfa.ops.portable import cache_write
+from vllm_ascend_sfa.ops.cache_write import portable as cache_write
 
 BLOCK_SIZE = 128
 

@@ -21,6 +21,7 @@ from vllm_ascend_sfa.indexer.layer import IndexerLayer
 from vllm_ascend_sfa.indexer.metadata import AscendSFAIndexerMetadataBuilder
 from vllm_ascend_sfa.runner.pcp import AscendSFAPCPManager
 from vllm_ascend_sfa.runner.replacements import register_runner_kernels
+from vllm_ascend_sfa.settings.layers import layer_spec
 
 CPU = torch.device("cpu")
 JUNK_POSITION = 999_999
@@ -151,7 +152,10 @@ def pcp_ranks(config, step, block_size, dcp_size, interleave=1):
 
 
 def cache_layers(config):
-    return AttentionLayer(ATTENTION, config, OPS, 8, 1.0), IndexerLayer(INDEXER, config, OPS)
+    layer = layer_spec(config, 0)
+    return AttentionLayer(ATTENTION, layer, config, OPS, 8, 1.0), IndexerLayer(
+        INDEXER, layer, config, OPS
+    )
 
 
 def bind_poisoned_cache(layer, num_blocks):

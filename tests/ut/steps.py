@@ -9,7 +9,7 @@ from hypothesis import settings
 from tests.ut import formulas
 from vllm_ascend_sfa.cache.batch import PagedBatch, QueryRun
 from vllm_ascend_sfa.device.kernel_mode import KernelMode
-from vllm_ascend_sfa.ops.selection import portable_operators
+from vllm_ascend_sfa.ops.catalogue import portable_operators
 
 OPS = portable_operators()
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]

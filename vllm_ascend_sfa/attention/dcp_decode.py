@@ -8,7 +8,7 @@ import torch
 from vllm.distributed.parallel_state import get_dcp_group, get_pcp_group, get_tp_group
 
 from vllm_ascend_sfa.cache.formats import LATENT_WIDTH, ROPE_WIDTH
-from vllm_ascend_sfa.ops.merge import merge_partials
+from vllm_ascend_sfa.ops.attention.merge import merge_partials
 
 # Queries, partial results, the message out, the message in and its weighted copy.
 _COPIES_WHILE_MERGING = 5

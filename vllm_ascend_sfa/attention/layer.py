@@ -14,11 +14,19 @@ from vllm_ascend_sfa.attention.dcp_prefill import gather_cache, gather_workspace
 from vllm_ascend_sfa.attention.metadata import AscendSFAMetadata
 from vllm_ascend_sfa.cache.batch import request_of_tokens
 from vllm_ascend_sfa.cache.formats import LATENT_WIDTH, ROPE_WIDTH, Planes
-from vllm_ascend_sfa.cache.layer import CacheLayer, cache_spec, rows_for_slots
+from vllm_ascend_sfa.cache.layer import CacheLayer, rows_for_slots
 from vllm_ascend_sfa.cache.layouts import ShardedLayout
-from vllm_ascend_sfa.ops.contract import Operators
+from vllm_ascend_sfa.cache.spec import cache_spec
+from vllm_ascend_sfa.models import LayerSpec
+from vllm_ascend_sfa.ops.attention import (
+    PARTIAL_ATTENTION,
+    PARTIAL_ATTENTION_C8,
+    SPARSE_ATTENTION,
+    SPARSE_ATTENTION_C8,
+)
+from vllm_ascend_sfa.ops.cache_write import write_main
+from vllm_ascend_sfa.ops.operator import Operators
 from vllm_ascend_sfa.per_forward import shared_result
-from vllm_ascend_sfa.settings.formats import main_cache_format
 
 
 class AttentionLayer(CacheLayer):
@@ -26,7 +34,13 @@ class AttentionLayer(CacheLayer):
     row_width = LATENT_WIDTH + ROPE_WIDTH
 
     def __init__(
-        self, name: str, config: VllmConfig, ops: Operators, num_heads: int, scale: float
+        self,
+        name: str,
+        layer: LayerSpec,
+        config: VllmConfig,
+        ops: Operators,
+        num_heads: int,
+        scale: float,
     ) -> None:
         parallel = config.parallel_config
         layout = ShardedLayout(
@@ -34,9 +48,12 @@ class AttentionLayer(CacheLayer):
             parallel.decode_context_parallel_size,
             parallel.cp_kv_cache_interleave_size,
         )
-        super().__init__(name, cache_spec(main_cache_format(config), layout), config)
+        super().__init__(name, cache_spec(layer.main_format, layout), config, layer.window)
         self._layout = layout
         self._ops = ops
+        is_c8 = self.spec.format.quantised
+        self._attention = SPARSE_ATTENTION_C8 if is_c8 else SPARSE_ATTENTION
+        self._partial_attention = PARTIAL_ATTENTION_C8 if is_c8 else PARTIAL_ATTENTION
         self.num_heads = num_heads
         self._scale = scale
 
@@ -49,7 +66,7 @@ class AttentionLayer(CacheLayer):
 
     def store(self, rows: torch.Tensor, slots: torch.Tensor, cache: Planes) -> None:
         latent, rope = rows.split([LATENT_WIDTH, ROPE_WIDTH], -1)
-        self._ops.write_main(latent, rope, slots, cache)
+        write_main(self._ops, latent, rope, slots, cache)
 
     def forward(
         self,
@@ -68,7 +85,7 @@ class AttentionLayer(CacheLayer):
             return torch.zeros_like(latent)
         self.store(rows_for_slots(new_rows, step.slots), step.slots, self.kv_cache)
 
-        attend = self._ops.sparse_attention
+        attend = self._ops[self._attention]
         if self._layout.dcp_size == 1:
             return attend(latent, rope, self.kv_cache, picks, step.batch, self._scale)
         if not step.gathers:
@@ -107,7 +124,7 @@ class AttentionLayer(CacheLayer):
     def _attend_in_shards(
         self, latent: torch.Tensor, rope: torch.Tensor, slots: torch.Tensor
     ) -> torch.Tensor:
-        out, lse = self._ops.partial_attention(
+        out, lse = self._ops[self._partial_attention](
             *gather_heads(latent, rope), self.kv_cache, slots, self._scale
         )
         return merge_shards(out.to(latent.dtype), lse, self.num_heads)

@@ -8,7 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from vllm_ascend_sfa.checkpoint.fp8 import widen
-from vllm_ascend_sfa.ops.contract import Operators
+from vllm_ascend_sfa.ops.linear import LINEAR_W8A8, LINEAR_W8A8_STATIC
+from vllm_ascend_sfa.ops.operator import Operators
 from vllm_ascend_sfa.ops.quantise import quantise
 from vllm_ascend_sfa.ops.weights import (
     Int4Experts,
@@ -54,7 +55,7 @@ class DynamicLinear(nn.Module):
         self.scales[self._rows[part]].copy_(share.of_outputs(scales))
 
     def forward(self, ops: Operators, x: Tensor) -> Tensor:
-        return ops.linear_w8a8(x, self.values, self.scales)
+        return ops[LINEAR_W8A8](x, self.values, self.scales)
 
 
 class StaticLinear(DynamicLinear):
@@ -83,7 +84,7 @@ class StaticLinear(DynamicLinear):
         # Matrices with one input are normally calibrated alike, and then share a product.
         spans = self._rows if len(self._calibrations) > 1 else [slice(None)]
         outputs = [
-            ops.linear_w8a8_static(x, self.values[rows], self.scales[rows], self.bias[rows], *each)
+            ops[LINEAR_W8A8_STATIC](x, self.values[rows], self.scales[rows], self.bias[rows], *each)
             for rows, *each in zip(spans, self.steps, self.zero_points, strict=False)
         ]
         return torch.cat(outputs, 1) if len(outputs) > 1 else outputs[0]

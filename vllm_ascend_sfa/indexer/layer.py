@@ -5,18 +5,20 @@ from functools import partial
 import torch
 from vllm.config import VllmConfig
 from vllm.distributed.parallel_state import get_tp_group
-from vllm.model_executor.models.utils import extract_layer_index
 
 from vllm_ascend_sfa.cache.formats import INDEXER_WIDTH, Planes, half_dtype
-from vllm_ascend_sfa.cache.layer import CacheLayer, cache_spec, rows_for_slots
+from vllm_ascend_sfa.cache.layer import CacheLayer, rows_for_slots
 from vllm_ascend_sfa.cache.layouts import ReplicatedLayout
+from vllm_ascend_sfa.cache.spec import cache_spec
 from vllm_ascend_sfa.graph.updates import launch_within_context
 from vllm_ascend_sfa.indexer.backend import AscendSFAIndexerBackend
 from vllm_ascend_sfa.indexer.metadata import AscendSFAIndexerMetadata
-from vllm_ascend_sfa.ops.contract import Operators
+from vllm_ascend_sfa.models import LayerSpec
+from vllm_ascend_sfa.ops.cache_write import write_indexer
+from vllm_ascend_sfa.ops.indexer import SELECT_TOPK, SELECT_TOPK_C8
 from vllm_ascend_sfa.ops.matmul import linear
+from vllm_ascend_sfa.ops.operator import Operators
 from vllm_ascend_sfa.ops.quantise import hadamard
-from vllm_ascend_sfa.settings.formats import indexer_cache_format
 
 
 class IndexerLayer(CacheLayer):
@@ -24,13 +26,14 @@ class IndexerLayer(CacheLayer):
     row_width = INDEXER_WIDTH
     rotation: torch.Tensor
 
-    def __init__(self, name: str, config: VllmConfig, ops: Operators) -> None:
+    def __init__(self, name: str, layer: LayerSpec, config: VllmConfig, ops: Operators) -> None:
         layout = ReplicatedLayout(
             config.cache_config.block_size, config.parallel_config.decode_context_parallel_size
         )
-        cache_format = indexer_cache_format(config, extract_layer_index(name))
-        super().__init__(name, cache_spec(cache_format, layout), config)
+        cache_format = layer.indexer_format
+        super().__init__(name, cache_spec(cache_format, layout), config, layer.window)
         self._ops = ops
+        self._selection = SELECT_TOPK_C8 if cache_format.quantised else SELECT_TOPK
         rotation = hadamard(INDEXER_WIDTH).to(torch.get_default_device(), config.model_config.dtype)
         self.register_buffer("rotation", rotation, persistent=False)
 
@@ -42,7 +45,7 @@ class IndexerLayer(CacheLayer):
         return rows.index_select(0, step.share.tokens)
 
     def store(self, rows: torch.Tensor, slots: torch.Tensor, cache: Planes) -> None:
-        self._ops.write_indexer(rows, slots, cache)
+        write_indexer(self._ops, rows, slots, cache)
 
     def forward(
         self, query: torch.Tensor, key: torch.Tensor, weights: torch.Tensor, out: torch.Tensor
@@ -75,9 +78,12 @@ class IndexerLayer(CacheLayer):
         step: AscendSFAIndexerMetadata,
         out: torch.Tensor,
     ) -> None:
-        select, bounds = partial(self._ops.select_topk, window=self.window), step.context_bounds
+        select, bounds = (
+            partial(self._ops[self._selection], window=self.window),
+            step.context_bounds,
+        )
         arguments = query, weights, self.kv_cache, step.batch, out, step.runs
-        if self._ops.selection_reads_context_bounds(self.kv_cache):
+        if self._ops.chosen(self._selection).reads_host_bounds:
             launch_within_context(step.owner, select, *arguments, context_bounds=bounds)
         else:
             select(*arguments, context_bounds=bounds)

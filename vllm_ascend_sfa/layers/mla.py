@@ -12,9 +12,11 @@ from vllm_ascend_sfa.attention.layer import AttentionLayer
 from vllm_ascend_sfa.cache.batch import keep_picks
 from vllm_ascend_sfa.cache.formats import INDEXER_WIDTH, LATENT_WIDTH, ROPE_WIDTH
 from vllm_ascend_sfa.indexer.layer import IndexerLayer
-from vllm_ascend_sfa.layers.operators import operators_for
+from vllm_ascend_sfa.operators import operators_for
 from vllm_ascend_sfa.ops.matmul import bmm
+from vllm_ascend_sfa.ops.norm_rope import ROPE
 from vllm_ascend_sfa.per_forward import shared_result
+from vllm_ascend_sfa.settings.layers import layer_spec
 
 
 class SparseMLA(MultiHeadLatentAttentionWrapper):
@@ -38,7 +40,9 @@ class SparseMLA(MultiHeadLatentAttentionWrapper):
         # The parent's constructor would build vLLM's MLAAttention, with a cache of its own.
         nn.Module.__init__(self)
         config = get_current_vllm_config()
-        self._ops = operators_for(config, extract_layer_index(prefix))
+        layer = layer_spec(config, extract_layer_index(prefix))
+        self._ops = operators_for(config, layer)
+        self._indexer_interleaved = layer.model.indexer_rope_interleaved
         self._parts = mla_modules
         self._regrouped_row_sums: torch.Tensor | None = None
         self._query_rank = q_lora_rank
@@ -46,10 +50,10 @@ class SparseMLA(MultiHeadLatentAttentionWrapper):
         # vLLM's MTP model reaches for these two when draft steps share their top-k.
         self.skip_topk = skip_topk
         self.topk_indices_buffer = mla_modules.topk_indices_buffer
-        self.mla_attn = AttentionLayer(f"{prefix}.attn", config, self._ops, num_heads, scale)
+        self.mla_attn = AttentionLayer(f"{prefix}.attn", layer, config, self._ops, num_heads, scale)
         if (indexer := mla_modules.indexer) is not None:
             # vLLM's indexer is not pluggable. Its weights stay, and our cache replaces its own.
-            cache = IndexerLayer(indexer.k_cache.prefix, config, self._ops)
+            cache = IndexerLayer(indexer.k_cache.prefix, layer, config, self._ops)
             indexer.k_cache = indexer.indexer_op.k_cache = cache
             if (weight := indexer.weights_proj.weight).dtype == torch.float16:
                 weight.data = weight.data.float()  # as transformers keeps it in an fp16 model
@@ -73,11 +77,11 @@ class SparseMLA(MultiHeadLatentAttentionWrapper):
             first_visible = (positions.int() - (window - 1)).clamp_(min=0)
             picks = keep_picks(picks, picks >= first_visible.unsqueeze(1))
 
-        key_rope = self._ops.rope(key_rope.unsqueeze(1), cos, sin, interleaved=True).squeeze(1)
+        key_rope = self._ops[ROPE](key_rope.unsqueeze(1), cos, sin, interleaved=True).squeeze(1)
         new_rows = torch.cat([parts.kv_a_layernorm(latent), key_rope], -1)
         query = parts.q_b_proj(low_rank_query)[0].view(tokens, heads, -1)
         query, query_rope = query.split([self._key_width, ROPE_WIDTH], -1)
-        query_rope = self._ops.rope(query_rope, cos, sin, interleaved=True)
+        query_rope = self._ops[ROPE](query_rope, cos, sin, interleaved=True)
 
         # The up projections move to the query and the output, so attention runs on the latent.
         key_up, value_up = self._up_projections()
@@ -142,8 +146,9 @@ class SparseMLA(MultiHeadLatentAttentionWrapper):
         indexer.k_cache(query, key, weights, out)
 
     def _rotate_for_indexer(self, x: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor) -> None:
-        interleaved = not self._parts.indexer_rotary_emb.is_neox_style
-        x[..., :ROPE_WIDTH] = self._ops.rope(x[..., :ROPE_WIDTH], cos, sin, interleaved)
+        x[..., :ROPE_WIDTH] = self._ops[ROPE](
+            x[..., :ROPE_WIDTH], cos, sin, self._indexer_interleaved
+        )
 
 
 def _per_head(x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:

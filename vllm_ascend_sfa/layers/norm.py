@@ -6,7 +6,8 @@ import torch
 from vllm.config import get_current_vllm_config
 from vllm.model_executor.layers.layernorm import RMSNorm
 
-from vllm_ascend_sfa.layers.operators import operators_for
+from vllm_ascend_sfa.operators import operators_for
+from vllm_ascend_sfa.ops.norm_rope import ADD_RMS_NORM, RMS_NORM
 
 
 class OperatorRMSNorm(RMSNorm):
@@ -18,5 +19,5 @@ class OperatorRMSNorm(RMSNorm):
         self, x: torch.Tensor, residual: torch.Tensor | None = None
     ) -> torch.Tensor | tuple[torch.Tensor, torch.Tensor]:
         if residual is None:
-            return self._ops.rms_norm(x, self.weight, self.variance_epsilon)
-        return self._ops.add_rms_norm(x, residual, self.weight, self.variance_epsilon)
+            return self._ops[RMS_NORM](x, self.weight, self.variance_epsilon)
+        return self._ops[ADD_RMS_NORM](x, residual, self.weight, self.variance_epsilon)

@@ -25,8 +25,9 @@ from vllm_ascend_sfa.checkpoint.weights import (
     StaticLinear,
 )
 from vllm_ascend_sfa.errors import ConfigurationError
-from vllm_ascend_sfa.layers.operators import operators_for
 from vllm_ascend_sfa.moe.method import RoutedExpertsMethod
+from vllm_ascend_sfa.operators import operators_for
+from vllm_ascend_sfa.ops.experts import RUN_EXPERTS_W4A8, RUN_EXPERTS_W8A8
 
 _FUSED = {
     "gate_up_proj": ("gate_proj", "up_proj"),
@@ -119,5 +120,5 @@ class QuantisedExpertsMethod(RoutedExpertsMethod):
         """They are stored as the operators take them."""
 
     def run_local_experts(self, layer: Any, x: Tensor, weights: Tensor, experts: Tensor) -> Tensor:
-        run = self._ops.run_experts_w4a8 if self._is_int4 else self._ops.run_experts_w8a8
+        run = self._ops[RUN_EXPERTS_W4A8] if self._is_int4 else self._ops[RUN_EXPERTS_W8A8]
         return run(x, weights, experts, layer.gate_up(), layer.down())

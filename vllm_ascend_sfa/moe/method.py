@@ -13,8 +13,9 @@ from vllm.model_executor.layers.fused_moe.unquantized_fused_moe_method import (
 )
 
 from vllm_ascend_sfa.device.host_reads import read_host_tensor
-from vllm_ascend_sfa.layers.operators import operators_for
-from vllm_ascend_sfa.ops.contract import Routing
+from vllm_ascend_sfa.operators import operators_for
+from vllm_ascend_sfa.ops.experts import ROUTE_EXPERTS, RUN_EXPERTS
+from vllm_ascend_sfa.ops.shapes import Routing
 
 
 class DPTokenCounts(NamedTuple):
@@ -58,7 +59,7 @@ class RoutedExpertsMethod(UnquantizedFusedMoEMethod):
         input_ids: torch.Tensor | None = None,
     ) -> torch.Tensor:
         routing = Routing(layer.top_k, layer.num_expert_group, layer.topk_group, layer.renormalize)
-        weights, experts = self._ops.route_experts(
+        weights, experts = self._ops[ROUTE_EXPERTS](
             router_logits, layer.e_score_correction_bias, routing
         )
         if layer.routed_scaling_factor != 1.0:
@@ -79,7 +80,7 @@ class RoutedExpertsMethod(UnquantizedFusedMoEMethod):
     def run_local_experts(
         self, layer: Any, x: torch.Tensor, weights: torch.Tensor, experts: torch.Tensor
     ) -> torch.Tensor:
-        return self._ops.run_experts(x, weights, experts, layer.w13_weight, layer.w2_weight)
+        return self._ops[RUN_EXPERTS](x, weights, experts, layer.w13_weight, layer.w2_weight)
 
     def _exchange_groups(self) -> list[Any]:
         """The groups whose ranks hold other tokens than this one, and other expert weights."""

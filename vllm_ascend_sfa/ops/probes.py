@@ -1,4 +1,4 @@
-"""Running an Ascend operator against the portable one, on the device at hand."""
+"""Running a candidate against the portable one, on the device at hand."""
 
 import secrets
 import time
@@ -12,11 +12,9 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
 from vllm_ascend_sfa.errors import ConfigurationError
-from vllm_ascend_sfa.ops.ascend import ascend_implementation
-from vllm_ascend_sfa.ops.ascend.limits import unsupported
-from vllm_ascend_sfa.ops.contract import Implementation
-from vllm_ascend_sfa.ops.portable import PORTABLE
-from vllm_ascend_sfa.ops.probe_cases import ProbeCase, probe_cases
+from vllm_ascend_sfa.ops.cases import ProbeCase
+from vllm_ascend_sfa.ops.catalogue import portable_operators
+from vllm_ascend_sfa.ops.operator import Candidate, Operator
 from vllm_ascend_sfa.ops.shapes import OperatorShapes
 
 
@@ -39,64 +37,68 @@ class ProbeResult:
     detail: str
     ascend_seconds: float | None = None
     portable_seconds: float | None = None
+    loaded: bool = True
 
     @property
     def portable_failed(self) -> bool:
         return self.detail.startswith(_PORTABLE_STAGE)
 
 
-def probe_operator(
-    name: str,
+def probe_candidate(
+    operator: Operator[..., Any],
+    candidate: Candidate[..., Any],
     shapes: OperatorShapes,
-    chip: str,
     device: torch.device,
     new_graph: GraphFactory | None = None,
 ) -> ProbeResult:
-    """Compare the two implementations eagerly and then, given `new_graph`, in a replay.
+    """Compare it with the portable operator eagerly and then, given `new_graph`, in a replay.
 
     Raises only if the attempt has left the device unable to compute.
     """
-    if reason := unsupported(name, shapes, chip):
-        return ProbeResult(False, f"not run: {reason}")
-    return _probe(
-        name, shapes, lambda: ascend_implementation(name, shapes, chip), device, device, new_graph
-    )
+    if problem := candidate.load():
+        return ProbeResult(False, problem, loaded=False)
+    return _probe(operator, candidate, shapes, device, device, new_graph)
 
 
 def probe_portable(
-    name: str, shapes: OperatorShapes, device: torch.device, new_graph: GraphFactory | None = None
+    operator: Operator[..., Any],
+    shapes: OperatorShapes,
+    device: torch.device,
+    new_graph: GraphFactory | None = None,
 ) -> ProbeResult:
     """The same for the portable operator on `device`, against itself on the host."""
-    portable = Implementation("portable", PORTABLE[name])
-    result = _probe(name, shapes, lambda: portable, device, torch.device("cpu"), new_graph)
+    host = torch.device("cpu")
+    result = _probe(operator, operator.candidates[-1], shapes, device, host, new_graph)
     detail = "" if result.passed else _PORTABLE_STAGE + result.detail.removeprefix(_PORTABLE_STAGE)
     return ProbeResult(result.passed, detail, portable_seconds=result.ascend_seconds)
 
 
 @torch.inference_mode()
 def _probe(
-    name: str,
+    operator: Operator[..., Any],
+    candidate: Candidate[..., Any],
     shapes: OperatorShapes,
-    load: Callable[[], Implementation],
     device: torch.device,
     reference_device: torch.device,
     new_graph: GraphFactory | None,
 ) -> ProbeResult:
+    name, portable = operator.name, portable_operators()
+    tested = candidate.bind(portable)
     seconds = reference_seconds = problem = None
     stage = ""
     try:
-        tested = load()
-        # Some operators write into their arguments, so each implementation gets its own.
-        cases = (probe_cases(name, shapes, each) for each in (device, reference_device))
+        # Some operators write into their arguments, so each side gets its own.
+        cases = (operator.probe_cases(shapes, each) for each in (device, reference_device))
         for case, twin in zip(*cases, strict=True):
             stage = _PORTABLE_STAGE
-            expected, reference_seconds = _run(PORTABLE[name], twin, reference_device)
+            expected, reference_seconds = _run(portable[operator], twin, reference_device)
             stage = ""
-            actual, seconds = _run(tested.run, case, device)
+            case = case.prepared(candidate.prepare)
+            actual, seconds = _run(tested, case, device)
             problem = case.disagreement(actual, expected)
             if new_graph is not None and not problem:
                 stage = "in a graph: "
-                problem = case.disagreement(_replay(tested.run, case, new_graph()), expected)
+                problem = case.disagreement(_replay(tested, case, new_graph()), expected)
             if problem:
                 break
     except Exception as error:
@@ -107,7 +109,7 @@ def _probe(
                 f"the NPU computes nothing since its probe failed ({stage}{problem})",
                 f'Add "{name}" to portable_operators in --additional-config, which skips the probe',
             ) from error
-    detail = stage + problem if problem else tested.reason
+    detail = stage + problem if problem else ""
     return ProbeResult(not problem, detail, seconds, reference_seconds)
 
 
@@ -127,6 +129,7 @@ def _run(
     synchronize = torch.get_device_module(device).synchronize
     # The first call loads the operator's binary.
     operator(*case.arguments)
+    case.reset()
     synchronize(device)
     start = time.perf_counter()
     returned = operator(*case.arguments)
@@ -143,6 +146,7 @@ def _replay(operator: Callable[..., Any], case: ProbeCase, graph: Graph) -> list
     operator(*case.arguments)
     with graph.capture():
         returned = operator(*case.arguments)
+    case.reset()
     first.copy_(data)
     graph.replay([])
     return case.results(returned)

@@ -9,10 +9,15 @@ from vllm_ascend_sfa.cache.formats import (
     FP8,
     LATENT_WIDTH,
     QUANT_TILE,
+    Planes,
     movable,
 )
 
 _LARGEST_VALUE = {torch.int8: 127, FP8: 448}
+
+
+def is_c8(cache: Planes) -> bool:
+    return cache[0].dtype.itemsize == 1
 
 
 def hadamard(width: int) -> Tensor:

@@ -1,103 +1,157 @@
-"""Choosing the implementation of each operator.
+"""Choosing the candidate that serves each operator.
 
 Limits depend only on the model and the chip, so all ranks agree on them. Probes depend on the
-device, so ranks compare their results first, and then all choose by the same ones.
+device and the installation, so ranks compare their results, and then all choose by the same ones.
 """
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import torch
 
-from vllm_ascend_sfa.cache.formats import FP8
 from vllm_ascend_sfa.log import logger
-from vllm_ascend_sfa.ops.ascend import ascend_implementation
-from vllm_ascend_sfa.ops.ascend.limits import unsupported
-from vllm_ascend_sfa.ops.contract import Implementation, Operators
-from vllm_ascend_sfa.ops.portable import PORTABLE
-from vllm_ascend_sfa.ops.probes import GraphFactory, ProbeResult, probe_operator
+from vllm_ascend_sfa.ops.catalogue import OPERATORS, used_operators
+from vllm_ascend_sfa.ops.operator import Candidate, Choice, Composition, Operator, Operators
+from vllm_ascend_sfa.ops.probes import GraphFactory, ProbeResult, probe_candidate
 from vllm_ascend_sfa.ops.shapes import OperatorShapes
 
-# An operator's name, and its `OperatorShapes.seen_by`.
+# An operator's name, and its `view` of a layer.
 Use = tuple[str, OperatorShapes]
-# For each use that was probed: why it must stay portable, or None if it passed.
-Findings = Mapping[Use, str | None]
 
 
-def portable_operators() -> Operators:
-    return Operators({name: _portable(name) for name in PORTABLE})
+class Trial(NamedTuple):
+    """One candidate for one use, in a form that ranks can send to each other."""
+
+    name: str
+    shapes: OperatorShapes
+    place: int
+
+    @property
+    def candidate(self) -> Candidate[..., Any]:
+        return OPERATORS[self.name].candidates[self.place]
 
 
-def choose_operator(
-    name: str,
-    shapes: OperatorShapes,
-    chip: str | None,
-    device: torch.device,
-    forced: frozenset[str] = frozenset(),
-    new_graph: GraphFactory | None = None,
-    agreed: Findings | None = None,
-) -> Implementation:
-    """What serves `name`, with a warning if that is not the first choice.
-
-    `forced` names stay portable. With `new_graph`, a probe must also pass in a captured graph. No
-    probe runs for what the ranks have `agreed` on.
-    """
-    if chip is None:
-        return _portable(name)
-    use = name, shapes
-    if name in forced:
-        reason: str | None = "portable_operators names it"
-    elif agreed is not None and use in agreed:
-        reason = agreed[use]
-    else:
-        found = pool_findings([run_probes([use], chip, device, new_graph)])
-        reason = found.get(use) or unsupported(name, shapes, chip)
-    chosen = _portable(name, reason) if reason else ascend_implementation(name, shapes, chip)
-    if chosen.reason:
-        level = "is portable" if chosen.source == "portable" else "takes more launches"
-        logger.warning("Operator %s %s: %s.", name, level, chosen.reason)
-    return chosen
+Results = Mapping[Trial, ProbeResult]
 
 
-def run_probes(
-    uses: Iterable[Use], chip: str, device: torch.device, new_graph: GraphFactory | None
-) -> dict[Use, ProbeResult]:
-    """Probe those that are within the chip's limits and yet in doubt."""
-    return {
-        (name, shapes): probe_operator(name, shapes, chip, device, new_graph)
-        for name, shapes in uses
-        if needs_probe(name, shapes, chip)
-    }
+def trials(use: Use, chip: str) -> Iterator[tuple[Trial, str | None]]:
+    """The candidates that are meant for this use, in order, each with the limits that it breaks."""
+    name, shapes = use
+    for place, candidate in enumerate(OPERATORS[name].candidates):
+        if candidate.meant_for(shapes, chip):
+            yield Trial(name, shapes, place), candidate.outside_limits(shapes, chip)
 
 
-def needs_probe(name: str, shapes: OperatorShapes, chip: str) -> bool:
-    return _doubt(name, shapes) is not None and not unsupported(name, shapes, chip)
-
-
-def pool_findings(by_rank: Sequence[Mapping[Use, ProbeResult]]) -> Findings:
-    """A probe that has failed on any rank has failed for all."""
-    findings: dict[Use, str | None] = {use: None for results in by_rank for use in results}
-    for use in findings:
-        failed = [rank for rank, own in enumerate(by_rank) if use in own and not own[use].passed]
-        if failed:
-            where = f" on rank {failed[0]}" if len(by_rank) > 1 else ""
-            others = f" and {len(failed) - 1} more" if len(failed) > 1 else ""
-            detail = by_rank[failed[0]][use].detail
-            findings[use] = f"the {_doubt(*use)} probe failed{where}{others} ({detail})"
-    return findings
-
-
-def _doubt(name: str, shapes: OperatorShapes) -> str | None:
-    """What an operator must show on the device before it is trusted."""
-    if name.startswith("partial_attention"):
-        return "log-sum-exp"  # documented for training only
-    if name == "run_experts_w4a8":
-        return "per-channel scale"  # documented only with a scale for every 256 inputs
-    if name.startswith("sparse_attention") and shapes.windowed:
-        return "window"  # a kernel on 950 has been reported to count a short row's padding
-    if shapes.c8_dtype(name) == FP8:
-        return "fp8"  # in CANN's documents, but not in all of torch_npu's
+def unsupported(use: Use, chip: str) -> str | None:
+    """Why the limits leave only the portable candidate, if they do."""
+    *better, (last, _) = trials(use, chip)
+    if last.candidate.source == "portable" and better and all(broken for _, broken in better):
+        return better[-1][1]
     return None
 
 
-def _portable(name: str, reason: str = "") -> Implementation:
-    return Implementation("portable", PORTABLE[name], reason)
+def forced_by(operator: Operator[..., Any], forced: frozenset[str]) -> str | None:
+    """Why the user's `portable_operators` leave only the last candidate, if they do."""
+    if operator.name in forced:
+        return "portable_operators names it"
+    last = operator.candidates[-1]
+    if isinstance(last, Composition) and len(operator.candidates) > 1:
+        for part in last.parts:
+            if part.name in forced:
+                return f"portable_operators names its part {part.name}"
+    return None
+
+
+class Selector:
+    """One rank's choices. Layers share each of them, so its probe and its warning come once.
+
+    `chip` is None on a CPU. With a `new_graph`, a probe must also pass in a captured graph.
+    """
+
+    def __init__(
+        self, chip: str | None, device: torch.device, forced: frozenset[str] = frozenset()
+    ) -> None:
+        self._chip, self._device, self._forced = chip, device, forced
+        self._failures: dict[Trial, str | None] = {}
+        self._choices: dict[Use, Choice] = {}
+        self._layers: dict[OperatorShapes, Operators] = {}
+
+    def agree(
+        self,
+        uses: Iterable[Use],
+        new_graph: GraphFactory | None,
+        pool: Callable[[Callable[[], Results]], Sequence[Results]],
+    ) -> None:
+        """Probe on all ranks. `pool` calls its argument on each, and returns what all have found.
+
+        A second choice is probed only after the first has failed, so this can take several rounds.
+        """
+        uses = list(uses)
+
+        def probe_pending() -> Results:
+            return {trial: self._probe(trial, new_graph) for trial in pending}
+
+        while pending := [each for each in map(self._decide, uses) if isinstance(each, Trial)]:
+            by_rank = pool(probe_pending)
+            for trial in pending:
+                self._failures[trial] = _failure(trial, [own[trial] for own in by_rank])
+
+    def choose(self, use: Use, new_graph: GraphFactory | None = None) -> Choice:
+        """What serves a use, with a warning if that is not the first choice."""
+        if use not in self._choices:
+            while isinstance(choice := self._decide(use), Trial):
+                self._failures[choice] = (
+                    "the ranks have not agreed on it"
+                    if choice.candidate.communicates
+                    else _failure(choice, [self._probe(choice, new_graph)])
+                )
+            choice.candidate.load()
+            if choice.reason:
+                is_portable = choice.candidate.source == "portable"
+                level = "is portable" if is_portable else "takes more launches"
+                logger.warning("Operator %s %s: %s.", use[0], level, choice.reason)
+            self._choices[use] = choice
+        return self._choices[use]
+
+    def operators(self, shapes: OperatorShapes, new_graph: GraphFactory | None = None) -> Operators:
+        if shapes not in self._layers:
+            uses = {each: (each.name, each.view(shapes)) for each in used_operators(shapes)}
+            choices = {each: self.choose(use, new_graph) for each, use in uses.items()}
+            self._layers[shapes] = Operators(choices)
+        return self._layers[shapes]
+
+    def _decide(self, use: Use) -> Choice | Trial:
+        """The choice, or the trial on which it waits."""
+        operator = OPERATORS[use[0]]
+        if self._chip is None:
+            return Choice(operator.candidates[-1])
+        if reason := forced_by(operator, self._forced):
+            return Choice(operator.candidates[-1], reason)
+        reasons = []
+        for trial, broken in trials(use, self._chip):
+            candidate = trial.candidate
+            on_trial = not broken and (candidate.doubt(trial.shapes) or candidate.communicates)
+            if on_trial and trial not in self._failures:
+                return trial
+            if not (reason := broken or self._failures.get(trial)):
+                break
+            reasons.append(reason)
+        return Choice(candidate, "; ".join(dict.fromkeys(reasons)))
+
+    def _probe(self, trial: Trial, new_graph: GraphFactory | None) -> ProbeResult:
+        operator = OPERATORS[trial.name]
+        return probe_candidate(operator, trial.candidate, trial.shapes, self._device, new_graph)
+
+
+def _failure(trial: Trial, by_rank: Sequence[ProbeResult]) -> str | None:
+    """A probe that has failed on any rank has failed for all."""
+    failed = [rank for rank, result in enumerate(by_rank) if not result.passed]
+    if not failed:
+        return None
+    result = by_rank[failed[0]]
+    where = f" on rank {failed[0]}" if len(by_rank) > 1 else ""
+    where += f" and {len(failed) - 1} more" if len(failed) > 1 else ""
+    if not result.loaded:
+        return result.detail + where * (len(failed) < len(by_rank))
+    name = trial.candidate.doubt(trial.shapes) or "start-up"
+    return f"the {name} probe failed{where} ({result.detail})"

@@ -1,10 +1,18 @@
 """What the choice of operators depends on, apart from the chip."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import torch
 
-from vllm_ascend_sfa.ops.contract import Routing
+
+@dataclass(frozen=True)
+class Routing:
+    """Choose `top_k` experts among the best `top_groups` of `num_groups` equal groups."""
+
+    top_k: int
+    num_groups: int
+    top_groups: int
+    renormalise: bool
 
 
 @dataclass(frozen=True)
@@ -13,19 +21,28 @@ class OperatorShapes:
 
     dtype: torch.dtype
     hidden_size: int
+    vocab_size: int
+    draft_tokens: int
+    query_rank: int
+    key_width: int  # of a head's key, without its rope
+    value_width: int
     heads: int
     dcp_heads: int | None  # after a decode's query gather, or None without DCP
+    dcp_size: int
+    interleave: int
     indexer_heads: int
     top_k: int
     block_size: int
-    main_c8: torch.dtype | None  # int8 or fp8, or None for a cache of `dtype`
-    indexer_c8: torch.dtype | None
     num_experts: int
     local_experts: int
     expert_width: int  # this rank's share of an expert's intermediate size
     routing: Routing
-    weight_operators: frozenset[str] = frozenset({"run_experts"})  # by the checkpoint's schemes
+    weight_nz_mode: int = 1  # NZ for no weights, for quantised ones, or for 16-bit ones too
+    # These differ between layers. An operator sees only those that it names in `sees`.
+    main_c8: torch.dtype | None = None  # int8 or fp8, or None for a cache of `dtype`
+    indexer_c8: torch.dtype | None = None
     windowed: bool = False
+    weight_operators: frozenset[str] = frozenset({"run_experts"})  # by the checkpoint's formats
 
     @classmethod
     def typical(cls) -> "OperatorShapes":
@@ -33,48 +50,30 @@ class OperatorShapes:
         return cls(
             dtype=torch.bfloat16,
             hidden_size=7168,
+            vocab_size=129280,
+            draft_tokens=3,
+            query_rank=1536,
+            key_width=128,
+            value_width=128,
             heads=8,
             dcp_heads=128,
+            dcp_size=16,
+            interleave=1,
             indexer_heads=64,
             top_k=2048,
             block_size=128,
-            main_c8=torch.int8,
-            indexer_c8=torch.int8,
             num_experts=256,
             local_experts=256,
             expert_width=128,
             routing=Routing(top_k=8, num_groups=8, top_groups=4, renormalise=True),
+            main_c8=torch.int8,
+            indexer_c8=torch.int8,
         )
 
     @property
-    def used_operators(self) -> list[str]:
-        main, indexer = ("_c8" if c8 else "" for c8 in (self.main_c8, self.indexer_c8))
-        used = {
-            "rms_norm": True,
-            "add_rms_norm": True,
-            "rope": True,
-            "write_rows": not (self.main_c8 and self.indexer_c8),
-            "write_main_c8": self.main_c8,
-            "write_indexer_c8": self.indexer_c8,
-            f"select_topk{indexer}": True,
-            f"sparse_attention{main}": True,
-            f"partial_attention{main}": self.dcp_heads is not None,
-            "route_experts": True,
-            **dict.fromkeys(sorted(self.weight_operators), True),
-        }
-        return [name for name, is_used in used.items() if is_used]
+    def c8(self) -> torch.dtype | None:
+        """For an operator that sees one cache: its 8-bit type, if it has one."""
+        return self.main_c8 or self.indexer_c8
 
-    def c8_dtype(self, name: str) -> torch.dtype | None:
-        """The type of the 8-bit cache that operator `name` serves, if it serves one."""
-        if not name.endswith("_c8"):
-            return None
-        of_indexer = name in ("write_indexer_c8", "select_topk_c8")
-        return (self.indexer_c8 if of_indexer else self.main_c8) or torch.int8
 
-    def seen_by(self, name: str) -> "OperatorShapes":
-        """Equal for all layers and models that operator `name` cannot tell apart."""
-        c8 = self.c8_dtype(name)
-        windowed = self.windowed and name.startswith(("select_topk", "sparse_attention"))
-        return replace(
-            self, main_c8=c8, indexer_c8=c8, windowed=windowed, weight_operators=frozenset()
-        )
+LAYER_TRAITS = ("main_c8", "indexer_c8", "windowed", "weight_operators")

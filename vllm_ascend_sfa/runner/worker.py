@@ -20,8 +20,8 @@ from vllm_ascend_sfa.device import current_device
 from vllm_ascend_sfa.device.connections import connect_groups
 from vllm_ascend_sfa.indexer.layer import IndexerLayer
 from vllm_ascend_sfa.layers import register_layers
-from vllm_ascend_sfa.layers.operators import agree_on_operators, fallbacks
 from vllm_ascend_sfa.log import logger
+from vllm_ascend_sfa.operators import agree_on_operators, fallbacks
 from vllm_ascend_sfa.runner.memory import (
     MemoryProfile,
     cache_memory,

@@ -2,7 +2,7 @@
 
 from vllm.config import VllmConfig
 
-from vllm_ascend_sfa.ops.portable import PORTABLE
+from vllm_ascend_sfa.ops.catalogue import OPERATORS
 from vllm_ascend_sfa.settings.additional import PORTABLE_OPERATORS_KEY as _KEY
 from vllm_ascend_sfa.settings.additional import refusal
 from vllm_ascend_sfa.settings.parsed import settings_of
@@ -12,10 +12,10 @@ from vllm_ascend_sfa.settings.typos import meant_by
 def forced_portable(config: VllmConfig) -> frozenset[str]:
     names = settings_of(config).portable_operators
     for name in names:
-        if name not in PORTABLE:
-            meant = meant_by(name, PORTABLE)
+        if name not in OPERATORS:
+            meant = meant_by(name, OPERATORS)
             remedy = f"Use {meant!r}, or another" if meant else "Use any"
             raise refusal(
-                _KEY, f"there is no operator {name!r}", f"{remedy} of {', '.join(PORTABLE)}"
+                _KEY, f"there is no operator {name!r}", f"{remedy} of {', '.join(OPERATORS)}"
             )
     return frozenset(names)

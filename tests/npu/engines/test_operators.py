@@ -18,6 +18,7 @@ from tests.e2e.quantised import (
     assert_matches_dequantised,
     proposals_along,
 )
+from vllm_ascend_sfa.ops.catalogue import OPERATORS
 from vllm_ascend_sfa.tools.comparison.recording import make_prompts
 
 GLM = "glm_moe_dsa"
@@ -117,14 +118,12 @@ def test_fp16_with_a_pipeline_stage_that_starts_on_shared_topk(checkpoint, monke
 @pytest.mark.parametrize("operators", ["ascend", "portable"])
 def test_every_weight_scheme_with_declared_indexer_c8(checkpoint, tmp_path, operators):
     """GLM-5.1's W4A8C8 recipe, with two layers changed to bring in the other schemes."""
-    from vllm_ascend_sfa.ops.portable import PORTABLE
-
     changes = {"model.layers.0.self_attn.*": STATIC, "model.layers.2.mlp.experts.*": DYNAMIC}
     source, recipe = checkpoint(GLM, mtp=True), mixed(changes, "glm5-w4a8")
     written = write_checkpoint(source, tmp_path, recipe, quarot=True, indexer_c8=[1, 3])
     options = layout(tp=2) | INT8_INDEXER | mtp()
     if operators == "portable":
-        options |= layout() | {"additional_config": {"portable_operators": list(PORTABLE)}}
+        options |= layout() | {"additional_config": {"portable_operators": list(OPERATORS)}}
     with engine(written.directory, **options) as llm:
         llm.collective_rpc("record_drafts")
         recordings = assert_matches_dequantised(llm, written)

@@ -32,7 +32,7 @@ def start_rank(config, rendezvous, kills_device, rank):
         except ConfigurationError as error:
             return str(error)
         # Building the layers must leave nothing to a probe of this rank's own.
-        selection.probe_operator = None
+        selection.probe_candidate = None
         worker.load_model()
     runner = worker.model_runner
     models = filter(None, (runner.get_model(), runner.get_draft_model()))

@@ -9,22 +9,37 @@ from torch.testing import assert_close
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from tests.dry_npu import card
-from tests.ut.ops.ascend.calls import C8_OPERATORS, CPU, SMALL, SMALL_FP8, VendorCalls, arguments_of
+from tests.ut.ops.ascend.calls import (
+    C8_OPERATORS,
+    CPU,
+    KERNELS,
+    PORTABLE,
+    SMALL,
+    SMALL_FP8,
+    STOCK,
+    VendorCalls,
+    arguments_of,
+    probe_cases,
+)
 from vllm_ascend_sfa.device.npu import NpuDevice
-from vllm_ascend_sfa.ops.ascend import KERNELS, STOCK, attention
-from vllm_ascend_sfa.ops.contract import Routing
-from vllm_ascend_sfa.ops.portable import PORTABLE
-from vllm_ascend_sfa.ops.probe_cases import probe_cases
+from vllm_ascend_sfa.ops.attention import vendor as attention
+from vllm_ascend_sfa.ops.operator import Vendor
 from vllm_ascend_sfa.ops.quantise import unpack_main_rows
+from vllm_ascend_sfa.ops.selection import trials
+from vllm_ascend_sfa.ops.shapes import Routing
 from vllm_ascend_sfa.ops.workspace import workspace_bytes
 
 NPU = torch.device("npu")
 WRITES = ["write_rows", "write_main_c8", "write_indexer_c8"]
 PARTIALS = ["partial_attention", "partial_attention_c8"]
 EVERY_CASE = [
-    *(pytest.param(name, SMALL, "A2", id=name) for name in PORTABLE),
-    *(pytest.param(name, SMALL, "950", id=f"{name}-950") for name in PORTABLE),
-    *(pytest.param(name, SMALL_FP8, "950", id=f"{name}-fp8") for name in C8_OPERATORS),
+    *(pytest.param(name, SMALL, "A2", id=name) for name in STOCK),
+    *(pytest.param(name, SMALL, "950", id=f"{name}-950") for name in STOCK),
+    *(
+        pytest.param(name, SMALL_FP8, "950", id=f"{name}-fp8")
+        for name in C8_OPERATORS
+        if name in STOCK
+    ),
 ]
 
 
@@ -72,10 +87,6 @@ def layouts(tree):
     return [(leaf.shape, leaf.dtype) for leaf in tree_leaves(tree) if leaf is not None]
 
 
-def test_every_operator_has_an_adapter():
-    assert STOCK.keys() == PORTABLE.keys()
-
-
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 @pytest.mark.parametrize(("name", "shapes", "chip"), EVERY_CASE)
 def test_matches_the_portable_operator(name, shapes, chip, dtype):
@@ -83,7 +94,12 @@ def test_matches_the_portable_operator(name, shapes, chip, dtype):
     cases = zip(probe_cases(name, shapes, CPU), probe_cases(name, shapes, CPU), strict=True)
     for case, twin in cases:
         with card.posing_as(chip), VendorCalls() as vendor:
-            returned = through_npu(STOCK[name], *case.arguments)
+            candidate = next(
+                trial.candidate
+                for trial, _ in trials((name, shapes), chip)
+                if type(trial.candidate) is Vendor
+            )
+            returned = through_npu(candidate.run, *case.arguments)
         expected = PORTABLE[name](*twin.arguments)
         assert vendor.calls
         assert layouts(returned) == layouts(expected)
@@ -111,8 +127,8 @@ def test_a_replayed_indexer_follows_lengths_without_any_update(name):
     ("name", "adapters", "shapes"),
     [
         *(pytest.param(name, STOCK, SMALL, id=name) for name in WRITES),
-        *(pytest.param(name, KERNELS, SMALL, id=f"{name}-kernel") for name in KERNELS),
-        *(pytest.param(name, STOCK, SMALL_FP8, id=f"{name}-fp8") for name in KERNELS),
+        *(pytest.param(name, KERNELS, SMALL, id=f"{name}-kernel") for name in WRITES[1:]),
+        *(pytest.param(name, STOCK, SMALL_FP8, id=f"{name}-fp8") for name in WRITES[1:]),
     ],
 )
 def test_writes_store_the_same_bytes_and_skip_bad_slots(
@@ -269,7 +285,7 @@ def test_foreign_experts_add_nothing(local_experts):
     assert (through_npu(STOCK["run_experts"], *arguments) == 0).all()
 
 
-@pytest.mark.parametrize("name", PORTABLE)
+@pytest.mark.parametrize("name", STOCK)
 def test_no_tokens_means_no_vendor_call(name):
     def without_tokens(tensor):
         return tensor[:0] if tensor.shape[0] == 8 else tensor

@@ -13,11 +13,10 @@ import torch
 from tests.doctor import run_doctor
 from tests.dry_npu import card
 from tests.npu.unit.faulty_rank import faulty_rank
-from tests.ut.ops.ascend.calls import C8_OPERATORS, SMALL
+from tests.ut.ops.ascend.calls import C8_OPERATORS, PORTABLE, SMALL, spoil
 from vllm_ascend_sfa.device import npu
 from vllm_ascend_sfa.device.npu_graph import NpuGraph
-from vllm_ascend_sfa.ops.ascend import STOCK
-from vllm_ascend_sfa.ops.portable import PORTABLE
+from vllm_ascend_sfa.ops.catalogue import OPERATORS
 from vllm_ascend_sfa.ops.shapes import OperatorShapes
 from vllm_ascend_sfa.runner.replacements import (
     EXTENSIONS,
@@ -99,13 +98,13 @@ def test_what_this_chip_refuses_is_refused(doctor, checkpoint):
 
 
 def test_failing_operators_are_named_in_the_remedy(doctor, monkeypatch):
-    monkeypatch.setitem(STOCK, "rms_norm", lambda x, weight, epsilon: x)
+    spoil(monkeypatch, "rms_norm", 0, lambda x, weight, epsilon: x)
     # Start-up finds a refused log-sum-exp by itself.
     with card.posing_as("A3", gives_lse=False), card.refusing("LightningIndexer"):
         status, rows = doctor()
     assert re.match("ascend +FAILED", rows["rms_norm"])
     assert re.match("ascend +FAILED.*aclnnLightningIndexer", rows["select_topk"])
-    assert re.match("portable +FAILED", rows["partial_attention"])
+    assert re.match("replaced +FAILED", rows["partial_attention"])
     option = '{"portable_operators":["rms_norm","select_topk"]}'
     assert rows["remedy"] == f"serve with --additional-config '{option}'"
     assert (status, rows["result"]) == (1, "FAILED")
@@ -120,20 +119,20 @@ def test_nothing_more_is_tested_on_an_npu_that_an_operator_has_killed(doctor):
 
 
 def test_a_crash_of_a_portable_operator_fails_and_is_no_remedy(doctor, monkeypatch):
-    monkeypatch.setitem(PORTABLE, "partial_attention", lambda *arguments: 1 / 0)
+    spoil(monkeypatch, "partial_attention", -1, lambda *arguments: 1 / 0)
     status, rows = doctor()
-    assert re.match("portable +FAILED.*the portable operator", rows["partial_attention"])
+    assert re.match("replaced +FAILED.*the portable operator", rows["partial_attention"])
     assert (status, rows.get("remedy")) == (1, None)
 
 
 def test_a_fallback_that_a_graph_cannot_hold_fails(doctor, monkeypatch):
-    attend = PORTABLE["partial_attention"]
+    attend = OPERATORS["partial_attention"].candidates[-1].run
 
     def attend_after_a_wait(latent, *others):
         latent.cpu()
         return attend(latent, *others)
 
-    monkeypatch.setitem(PORTABLE, "partial_attention", attend_after_a_wait)
+    spoil(monkeypatch, "partial_attention", -1, attend_after_a_wait)
     with card.posing_as("A3", gives_lse=False):
         status, rows = doctor()
     assert re.match("portable +passed", rows["partial_attention_c8, fallback"])

@@ -18,7 +18,7 @@ from tests.checkpoints import write_checkpoint
 from tests.dry_npu import card
 from tests.dry_npu.calls import CHIPS
 from tests.ut import formulas
-from tests.ut.ops.ascend.calls import SMALL, SMALL_FP8
+from tests.ut.ops.ascend.calls import C8_OPERATORS, PORTABLE, SMALL, SMALL_FP8, probe_cases
 from tests.ut.ranks import cache_layers
 from tests.ut.steps import Step, int32, randn
 from vllm_ascend_sfa.cache.batch import request_of_tokens
@@ -29,10 +29,8 @@ from vllm_ascend_sfa.device import current_device
 from vllm_ascend_sfa.indexer.metadata import AscendSFAIndexerMetadataBuilder
 from vllm_ascend_sfa.layers import register_layers
 from vllm_ascend_sfa.layers.mla import SparseMLA
-from vllm_ascend_sfa.ops.ascend import ascend_implementation
-from vllm_ascend_sfa.ops.merge import merge_partials
-from vllm_ascend_sfa.ops.portable import PORTABLE
-from vllm_ascend_sfa.ops.probe_cases import probe_cases
+from vllm_ascend_sfa.ops.attention.merge import merge_partials
+from vllm_ascend_sfa.ops.selection import Selector
 
 CPU, NPU = torch.device("cpu"), torch.device("npu", 0)
 SHAPES = {
@@ -87,7 +85,7 @@ def test_every_operator(name, dtype):
     assert_same_on_both_devices(name, SHAPES[dtype])
 
 
-@pytest.mark.parametrize("name", [name for name in PORTABLE if name.endswith("_c8")])
+@pytest.mark.parametrize("name", C8_OPERATORS)
 def test_fp8_caches_on_a_950(name):
     with card.posing_as("950"):
         assert_same_on_both_devices(name, SHAPES["fp8"], ["950"])
@@ -98,9 +96,8 @@ def test_the_vendors_indexer_gets_fp32_head_weights_where_it_takes_them(chip, dt
     (case,) = probe_cases("select_topk", SHAPES["fp16"], NPU)
     query, weights, *others = case.arguments
     with card.posing_as(chip), only_on_the_ai_core([chip]) as calls:
-        ascend_implementation("select_topk", SHAPES["fp16"], chip).run(
-            query, weights.float(), *others
-        )
+        use = "select_topk", replace(SHAPES["fp16"], main_c8=None, indexer_c8=None)
+        Selector(chip, NPU).choose(use).candidate.run(query, weights.float(), *others)
     assert [call.tensors[2].dtype for call in calls if call.kernel == "LightningIndexer"] == [dtype]
 
 

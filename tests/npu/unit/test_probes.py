@@ -1,45 +1,69 @@
 """A probe passes a sound operator, and reports an unsound one without raising."""
 
 from contextlib import nullcontext
-from dataclasses import replace
+from pathlib import Path
 
 import pytest
 import torch
 
 from tests.dry_npu import card
-from tests.ut.ops.ascend.calls import SMALL
+from tests.ut.ops.ascend.calls import SMALL, spoil
 from tests.vendor.session import STAND_INS
 from vllm_ascend_sfa.device import current_device
-from vllm_ascend_sfa.ops.portable import PORTABLE
-from vllm_ascend_sfa.ops.probes import probe_operator, probe_portable
+from vllm_ascend_sfa.ops.catalogue import OPERATORS
+from vllm_ascend_sfa.ops.probes import probe_candidate, probe_portable
+from vllm_ascend_sfa.ops.selection import trials
 
 NPU = torch.device("npu")
+# Every candidate that calls the vendor or a kernel of ours on an A3.
+TRIALS = [
+    pytest.param(trial, id=f"{name}-{type(trial.candidate).__name__}")
+    for name, operator in OPERATORS.items()
+    for trial, broken in trials((name, operator.view(SMALL)), "A3")
+    if trial.candidate.source == "ascend" and not broken
+]
 
 
-@pytest.mark.parametrize("name", PORTABLE)
-def test_every_operator_passes_eagerly_and_in_a_graph(name):
-    new_graph = current_device().new_graph
-    ascend = probe_operator(name, SMALL, "A3", NPU, new_graph)
-    portable = probe_portable(name, SMALL, NPU, new_graph)
-    assert [(each.passed, each.detail) for each in (ascend, portable)] == [(True, "")] * 2
-    assert min(ascend.ascend_seconds, ascend.portable_seconds, portable.portable_seconds) > 0
+def probe(trial, new_graph=None):
+    return probe_candidate(OPERATORS[trial.name], trial.candidate, SMALL, NPU, new_graph)
 
 
-def test_the_probes_reach_every_operator_of_the_vendors_and_both_kernels(monkeypatch):
+def probe_stock(name):
+    """The last candidate that is the vendor's."""
+    return probe([trial for (trial,), *_ in TRIALS if trial.name == name][-1])
+
+
+@pytest.mark.parametrize("trial", TRIALS)
+def test_every_candidate_passes_eagerly_and_in_a_graph(trial):
+    result = probe(trial, current_device().new_graph)
+    assert (result.passed, result.detail) == (True, "")
+    assert min(result.ascend_seconds, result.portable_seconds) > 0
+
+
+@pytest.mark.parametrize("name", OPERATORS)
+def test_every_portable_operator_passes_eagerly_and_in_a_graph(name):
+    result = probe_portable(OPERATORS[name], SMALL, NPU, current_device().new_graph)
+    assert (result.passed, result.detail) == (True, "")
+    assert result.portable_seconds > 0
+
+
+def test_the_probes_reach_every_operator_of_the_vendors_and_every_kernel(monkeypatch):
     reached = set()
     for name, stand_in in STAND_INS.items():
         monkeypatch.setitem(
             STAND_INS, name, lambda *given, name=name, it=stand_in: reached.add(name) or it(*given)
         )
     with card.watching() as launches:
-        assert all(probe_operator(name, SMALL, "A3", NPU).passed for name in PORTABLE)
+        assert all(probe(trial).passed for (trial,), *_ in TRIALS)
     assert reached == STAND_INS.keys()
-    assert len({call.kernel for call in launches if call.kernel.startswith("ascendc:")}) == 2
+    sources = (Path(__file__).parents[3] / "csrc_ascendc").rglob("*.asc")
+    launched = {call.kernel for call in launches if call.kernel.startswith("ascendc:")}
+    assert len(launched) >= len(list(sources))
 
 
 def test_a_portable_operator_is_held_against_the_hosts(monkeypatch):
-    monkeypatch.setitem(PORTABLE, "rms_norm", lambda x, *_: x.clone() if x.is_cpu else -x)
-    result = probe_portable("rms_norm", SMALL, NPU)
+    spoil(monkeypatch, "rms_norm", -1, lambda x, *_: x.clone() if x.is_cpu else -x)
+    result = probe_portable(OPERATORS["rms_norm"], SMALL, NPU)
     assert result.portable_failed and "is off by" in result.detail
 
 
@@ -47,13 +71,13 @@ def test_probes_ignore_and_keep_torchs_global_state():
     """They run while vLLM builds the model, with the device as torch's default."""
     state = torch.get_rng_state()
     with NPU:
-        result = probe_operator("partial_attention_c8", SMALL, "A3", NPU)
+        result = probe_stock("partial_attention_c8")
     assert result.passed, result.detail
     assert torch.equal(torch.get_rng_state(), state)
 
 
 @pytest.mark.parametrize(
-    ("name", "stand_in", "spoil", "detail"),
+    ("name", "stand_in", "damage", "detail"),
     [
         (
             "partial_attention",
@@ -72,16 +96,16 @@ def test_probes_ignore_and_keep_torchs_global_state():
         ("run_experts", "swiglu", lambda r: 1 / 0, "ZeroDivisionError"),
     ],
 )
-def test_a_wrong_operator_fails(monkeypatch, name, stand_in, spoil, detail):
+def test_a_wrong_operator_fails(monkeypatch, name, stand_in, damage, detail):
     sound = STAND_INS[f"npu_{stand_in}"]
 
     def unsound(arguments, card):
         result = sound(arguments, card)
-        spoil(result)
+        damage(result)
         return result
 
     monkeypatch.setitem(STAND_INS, f"npu_{stand_in}", unsound)
-    result = probe_operator(name, SMALL, "A3", NPU)
+    result = probe_stock(name)
     assert not result.passed
     assert detail in result.detail
 
@@ -95,15 +119,8 @@ class ForgetfulGraph:
         pass
 
 
-@pytest.mark.parametrize("name", PORTABLE)
-def test_an_operator_that_a_graph_does_not_hold_fails(name):
-    result = probe_operator(name, SMALL, "A3", NPU, ForgetfulGraph)
+@pytest.mark.parametrize("trial", TRIALS)
+def test_an_operator_that_a_graph_does_not_hold_fails(trial):
+    result = probe(trial, ForgetfulGraph)
     assert not result.passed
     assert result.detail.startswith("in a graph: ")
-
-
-def test_an_unsupported_shape_is_not_run():
-    with card.watching() as launches:
-        result = probe_operator("sparse_attention", replace(SMALL, heads=3), "A3", NPU)
-    assert not result.passed and result.detail.startswith("not run: the head count")
-    assert not launches

@@ -13,17 +13,20 @@ import pytest
 import torch
 
 from tests.dry_npu import card
-from tests.ut.ops.ascend.calls import C8_OPERATORS, SMALL, SMALL_FP8
+from tests.ut.ops.ascend.calls import C8_OPERATORS, SMALL, SMALL_FP8, STOCK, probe_cases
 from tests.vendor.rules import Card, VendorRefusal
 from tests.vendor.session import STAND_INS
+from vllm_ascend_sfa import operators as layer_operators
 from vllm_ascend_sfa.errors import ConfigurationError
-from vllm_ascend_sfa.layers import operators as layer_operators
 from vllm_ascend_sfa.log import logger
-from vllm_ascend_sfa.ops.ascend import STOCK, kernels
-from vllm_ascend_sfa.ops.ascend.limits import CHIPS
-from vllm_ascend_sfa.ops.contract import Operators
-from vllm_ascend_sfa.ops.probe_cases import probe_cases
-from vllm_ascend_sfa.ops.selection import choose_operator
+from vllm_ascend_sfa.ops import kernels
+from vllm_ascend_sfa.ops.cache_write import write_main
+from vllm_ascend_sfa.ops.catalogue import used_operators
+from vllm_ascend_sfa.ops.limits import CHIPS
+from vllm_ascend_sfa.ops.norm_rope import ROPE
+from vllm_ascend_sfa.ops.selection import Selector
+from vllm_ascend_sfa.settings.layers import layer_spec
+from vllm_ascend_sfa.settings.parsed import Settings
 
 NPU = torch.device("npu")
 FLOAT_CACHES = replace(SMALL, main_c8=None, indexer_c8=None)
@@ -39,12 +42,9 @@ def warnings():
     logger.removeHandler(handler)
 
 
-def choose_operators(shapes, chip, gives_lse=True, **options):
+def choose_operators(shapes, chip, gives_lse=True, forced=frozenset(), new_graph=None):
     with card.posing_as(chip if chip in CHIPS else "A3", gives_lse):
-        names = shapes.used_operators
-        return Operators(
-            {name: choose_operator(name, shapes, chip, NPU, **options) for name in names}
-        )
+        return Selector(chip, NPU, forced).operators(shapes, new_graph)
 
 
 def arguments_of(name, shapes=SMALL):
@@ -80,14 +80,13 @@ def config(make_config):
 
 @pytest.fixture
 def choosing_anew(monkeypatch):
-    for name in ("_choose", "_choose_one"):
-        fresh = functools.cache(getattr(layer_operators, name).__wrapped__)
-        monkeypatch.setattr(layer_operators, name, fresh)
+    fresh = functools.cache(layer_operators._shared_selector.__wrapped__)
+    monkeypatch.setattr(layer_operators, "_shared_selector", fresh)
 
 
 def with_keys(config, **keys):
     changed = copy.copy(config)
-    changed.additional_config = keys
+    changed.additional_config = Settings(**keys)
     return changed
 
 
@@ -139,11 +138,11 @@ def test_an_unsupported_shape_falls_back_with_one_warning(warnings, chip, shapes
 def test_fp8_on_950_runs_on_stock_operators_and_not_the_int8_kernels(vendor_calls, warnings):
     operators = choose_operators(replace(SMALL_FP8, indexer_c8=torch.int8), "950")
     assert not fallbacks(operators) and list(operators.reasons) == ["write_main_c8"]
-    assert [("kernels write only int8" in warning) for warning in warnings()] == [True]
+    assert [("kernel takes only int8" in warning) for warning in warnings()] == [True]
     with card.posing_as("950"):
         latent, rope, slots, cache = arguments_of("write_main_c8", SMALL_FP8)
         vendor_calls.clear()
-        operators.write_main(latent, rope, slots, (cache.view(4, 16, -1),))
+        write_main(operators, latent, rope, slots, (cache.view(4, 16, -1),))
     assert vendor_calls == {"npu_dynamic_quant": 1, "npu_scatter_nd_update_": 1}
 
 
@@ -172,7 +171,9 @@ def test_attention_that_counts_padding_falls_back_only_under_a_window(monkeypatc
 
 def test_too_many_experts_an_unknown_chip_or_fp8_before_950_fall_back():
     assert fallbacks(choose_operators(replace(SMALL, local_experts=1025), "A3")) == ["run_experts"]
-    assert fallbacks(choose_operators(SMALL, "310P")) == SMALL.used_operators
+    assert fallbacks(choose_operators(SMALL, "310P")) == [
+        each.name for each in used_operators(SMALL)
+    ]
     assert fallbacks(choose_operators(SMALL_FP8, "A3")) == C8_OPERATORS
 
 
@@ -204,7 +205,7 @@ def test_an_lse_that_cannot_be_captured_falls_back():
 def test_a_forced_operator_never_reaches_the_vendor(vendor_calls, warnings):
     forced = frozenset({"rope", "partial_attention_c8"})
     operators = choose_operators(SMALL, "A3", forced=forced)
-    operators.rope(*arguments_of("rope"))
+    operators[ROPE](*arguments_of("rope"))
     assert set(fallbacks(operators)) == forced and not vendor_calls
     assert [("portable_operators" in warning) for warning in warnings()] == [True, True]
 
@@ -215,7 +216,7 @@ def test_without_the_kernels_stock_operators_write_and_say_so(package_dir, vendo
     assert list(operators.reasons) == ["write_main_c8", "write_indexer_c8"]
     assert [("kernels are not built" in warning) for warning in warnings()] == [True, True]
     latent, rope, slots, cache = arguments_of("write_main_c8")
-    operators.write_main(latent, rope, slots, (cache.view(4, 16, -1),))
+    write_main(operators, latent, rope, slots, (cache.view(4, 16, -1),))
     assert vendor_calls["npu_scatter_nd_update_"] == 1
 
 
@@ -244,14 +245,17 @@ def test_only_layers_with_a_window_select_portably_and_each_warning_comes_once(
     config, choosing_anew, warnings
 ):
     windows = with_keys(config, max_attention_window=[64, 0, 128], portable_operators=["rope"])
-    chosen = [layer_operators.operators_for(windows, layer) for layer in (None, 0, 1, 2)]
+    layers = None, *(layer_spec(windows, index) for index in range(3))
+    chosen = [layer_operators.operators_for(windows, layer) for layer in layers]
     assert [fallbacks(each) for each in chosen] == [["rope"], ["rope", "select_topk"]] * 2
     _, warning = warnings()
     assert "select_topk is portable" in warning and "window" in warning
 
 
 def test_a_probe_that_leaves_the_npu_dead_stops_start_up(warnings):
-    choose = functools.partial(choose_operator, "partial_attention", FLOAT_CACHES, "A3", NPU)
+    def choose():
+        return Selector("A3", NPU).choose(("partial_attention", FLOAT_CACHES)).candidate
+
     # This leaves in memory a sum that was right.
     with card.refusing("SparseFlashAttention"):
         assert choose().source == "portable"

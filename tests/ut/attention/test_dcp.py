@@ -11,7 +11,10 @@ from vllm_ascend_sfa.cache.batch import paged_slots, request_of_tokens
 from vllm_ascend_sfa.cache.formats import indexer_format, main_format
 from vllm_ascend_sfa.cache.layouts import ShardedLayout
 from vllm_ascend_sfa.device.cpu import CpuDevice
-from vllm_ascend_sfa.ops.merge import merge_partials
+from vllm_ascend_sfa.ops.attention import PARTIAL_ATTENTION, SPARSE_ATTENTION
+from vllm_ascend_sfa.ops.attention.merge import merge_partials
+from vllm_ascend_sfa.ops.cache_write import write_indexer, write_main
+from vllm_ascend_sfa.ops.indexer import SELECT_TOPK
 
 SCALE, MAX_CONTEXT = 0.07, 640
 
@@ -39,7 +42,7 @@ class Shards:
         for rank in range(layout.dcp_size):
             cache = poisoned_cache(main_format(dtype), step.num_blocks, layout.block_size)
             slots = step.context_slots(layout.block_size, layout.dcp_size, layout.interleave, rank)
-            OPS.write_main(*rows, slots, cache)
+            write_main(OPS, *rows, slots, cache)
             self.caches.append(cache)
         stored = formulas.stored_main(*rows) if dtype == torch.int8 else rows
         self.keys = torch.cat(stored, -1).split(step.lengths)
@@ -54,7 +57,7 @@ class Shards:
         for rank, cache in enumerate(self.caches):
             local = self.layout.local_picks(picks, rank)
             slots = paged_slots(batch.block_table, self.layout.block_size, requests, local)
-            results.append(OPS.partial_attention(*query.split(512, -1), cache, slots, SCALE))
+            results.append(OPS[PARTIAL_ATTENTION](*query.split(512, -1), cache, slots, SCALE))
         return [torch.stack(parts) for parts in zip(*results, strict=True)]
 
     def all_gather(self, blocks):
@@ -67,7 +70,7 @@ class Shards:
         for tokens, blocks, batch in gathers:
             cache = gather_cache(self.layout, self.caches[0], blocks, self.all_gather(blocks))
             arguments = *query[tokens].split(512, -1), cache, picks[tokens], batch, SCALE
-            out[tokens] = OPS.sparse_attention(*arguments)
+            out[tokens] = OPS[SPARSE_ATTENTION](*arguments)
         return out
 
 
@@ -112,12 +115,12 @@ def test_the_ranks_keys_add_up_to_the_querys_own_position(make_config):
     sizes = {"prefill_context_parallel_size": 2, "decode_context_parallel_size": 2}
     step = Step([(4, 130)], [[1]], prefilling=[False])
     keys = poisoned_cache(indexer_format(torch.float32), 4, 128)
-    OPS.write_indexer(randn(130, 128), torch.arange(130) + 256, keys)
+    write_indexer(OPS, randn(130, 128), torch.arange(130) + 256, keys)
     for rank in pcp_ranks(make_config(**sizes), step, 128, 2, 128):
         _, built = rank.build(step)
         picks = torch.empty(4, 160, dtype=torch.int32)
         queries = randn(4, 2, 128), randn(4, 2)
-        OPS.select_topk(*queries, keys, built.batch, picks, built.runs, built.context_bounds)
+        OPS[SELECT_TOPK](*queries, keys, built.batch, picks, built.runs, built.context_bounds)
         # With a zero query, every key adds one to the sum of exponentials.
         _, lse = Shards(step, rank.layout).partials(torch.zeros(4, 1, 576), picks)
         assert lse.exp().round().squeeze(2).tolist() == [[127, 128, 128, 128], [0, 0, 1, 2]]

@@ -5,6 +5,7 @@ from tests.ut.data.vectors import upstream_cases
 from tests.ut.ranks import Rank, pcp_ranks
 from tests.ut.steps import OPS, Step, poisoned_cache, randn, row_bytes, written_slots
 from vllm_ascend_sfa.cache.formats import main_format
+from vllm_ascend_sfa.ops.cache_write import write_main
 
 
 @pytest.fixture(scope="module")
@@ -48,7 +49,7 @@ def test_one_rank_writes_each_position(make_config, pcp_size, interleave, slots_
     config = make_config(prefill_context_parallel_size=pcp_size)
     rows = randn(131, 576, dtype=torch.bfloat16)
     unsharded = poisoned_cache(main_format(torch.int8), 3, 128)
-    OPS.write_main(*rows.split(512, -1), torch.arange(131) + 128, unsharded)
+    write_main(OPS, *rows.split(512, -1), torch.arange(131) + 128, unsharded)
     paths = [
         [Step([(1, length)], [[2]]) for length in range(127, 132)],
         [Step([(5, 131)], [[2]], prefilling=[False])],
@@ -65,7 +66,7 @@ def test_one_rank_writes_each_position(make_config, pcp_size, interleave, slots_
             senders = ranks if pcp_size > 1 and step.prefilling[0] else ranks[:1]
             new_rows = rows[[step.tokens[token][1] for rank in senders for token in rank.held]]
             for own_slots, cache in zip(slots, caches, strict=True):
-                OPS.write_main(*new_rows.split(512, -1), own_slots, cache)
+                write_main(OPS, *new_rows.split(512, -1), own_slots, cache)
 
         for cache, slot_of in zip(caches, slots_by_rank, strict=True):
             assert written_slots(cache) == list(slot_of.values())

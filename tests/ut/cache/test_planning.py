@@ -11,6 +11,7 @@ from tests.ut.ranks import CPU
 from tests.ut.steps import OPS
 from vllm_ascend_sfa.attention.layer import AttentionLayer
 from vllm_ascend_sfa.indexer.layer import IndexerLayer
+from vllm_ascend_sfa.settings.layers import layer_spec
 
 LAYERS, BLOCK, MEMORY = 8, 16, 2 << 20
 WITH_INDEXER, WITH_INT8_INDEXER = (0, 1, 2, 5, 6), [1, 2, 6]
@@ -34,9 +35,9 @@ def planned(make_config):
             **engine_args,
         )
         for layer in range(LAYERS):
-            AttentionLayer(f"layers.{layer}.attn", config, OPS, 8, 1.0)
+            AttentionLayer(f"layers.{layer}.attn", layer_spec(config, layer), config, OPS, 8, 1.0)
             if layer in WITH_INDEXER:
-                IndexerLayer(f"layers.{layer}.indexer", config, OPS)
+                IndexerLayer(f"layers.{layer}.indexer", layer_spec(config, layer), config, OPS)
         wanted = [get_kv_cache_layer_configs(config)]
         groups = get_global_kv_cache_groups(config, wanted)
         (result,) = get_kv_cache_configs(config, wanted, [MEMORY], groups)

@@ -20,7 +20,9 @@ from vllm_ascend_sfa.checkpoint.weights import (
     Share,
     StaticLinear,
 )
-from vllm_ascend_sfa.ops.selection import portable_operators
+from vllm_ascend_sfa.ops.catalogue import portable_operators
+from vllm_ascend_sfa.ops.experts import RUN_EXPERTS_W4A8, RUN_EXPERTS_W8A8
+from vllm_ascend_sfa.ops.linear import LINEAR_W8A8_STATIC
 from vllm_ascend_sfa.ops.weights import unpack_int4
 
 NAMES = ["linear_w8a8", "linear_w8a8_static", "run_experts_w8a8", "run_experts_w4a8"]
@@ -94,7 +96,7 @@ def test_sums_beyond_fp32s_integers_are_exact():
     weight = torch.full((1, 8191), 127, dtype=torch.int8)
     bias, zero = torch.tensor([[1 - 8191 * 127 * 127], [0]], dtype=torch.int32)
     x, one = torch.full((1, 8191), 127.0), torch.ones(1)
-    assert portable_operators().linear_w8a8_static(x, weight, one, bias, one, zero).item() == 1
+    assert portable_operators()[LINEAR_W8A8_STATIC](x, weight, one, bias, one, zero).item() == 1
 
 
 @pytest.mark.parametrize("of_inputs", [True, False], ids=["row-parallel", "column-parallel"])
@@ -144,7 +146,7 @@ def test_experts(running, scheme, stack, ranks):
         out = round_per_token(F.silu(gate) * up) @ dequantised[2].T
         expected += out * (weights * (experts == expert)).sum(1, keepdim=True)
 
-    run = ops.run_experts_w4a8 if scheme == INT4 else ops.run_experts_w8a8
+    run = ops[RUN_EXPERTS_W4A8] if scheme == INT4 else ops[RUN_EXPERTS_W8A8]
     error = (run(x, weights, experts, gate_up(), down()) - expected).norm(dim=1)
     # In 16 bits the inner activations may round to the next int8 step, 1/127 of their largest.
     allowed = 1e-5 if dtype == torch.float32 else 2 / 127

@@ -8,13 +8,15 @@ from tests.ut.steps import OPS, Products, Step, randn, shuffled_table, written_s
 from vllm_ascend_sfa.device.cpu_graph import CpuGraph
 from vllm_ascend_sfa.graph.full_graph import FullGraph
 from vllm_ascend_sfa.indexer.layer import IndexerLayer
+from vllm_ascend_sfa.ops.cache_write import write_indexer
+from vllm_ascend_sfa.settings.layers import layer_spec
 
 HEADS, TOP_K = 32, 16
 INT8 = {"indexer_kv_dtype": "int8"}
 
 
 def layer_with_cache(config, num_blocks):
-    layer = IndexerLayer(INDEXER, config, OPS)
+    layer = IndexerLayer(INDEXER, layer_spec(config, 0), config, OPS)
     bind_poisoned_cache(layer, num_blocks)
     return layer
 
@@ -94,7 +96,7 @@ def test_replay_follows_the_live_step_and_not_the_longest_allowed(make_config, m
         padding = 3 - len(lengths)
         step = Step([(1, n) for n in lengths] + [(0, 0)] * padding, table, padding)
         keys = step.context(128)
-        OPS.write_indexer(torch.cat(keys), step.context_slots(256), layer.kv_cache)
+        write_indexer(OPS, torch.cat(keys), step.context_slots(256), layer.kv_cache)
         rank.build(step)
         with Products() as products:
             graph.replay()

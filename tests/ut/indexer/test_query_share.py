@@ -11,6 +11,8 @@ from tests.ut.steps import OPS, Step, poisoned_cache, randn, seeded
 from vllm_ascend_sfa.cache.batch import QueryRun
 from vllm_ascend_sfa.cache.formats import indexer_format
 from vllm_ascend_sfa.indexer.query_share import ShareBuffers, deal
+from vllm_ascend_sfa.ops.cache_write import write_indexer
+from vllm_ascend_sfa.ops.indexer import SELECT_TOPK
 
 BLOCK, HEADS, TOP_K = 16, 8, 6
 CPU = torch.device("cpu")
@@ -41,7 +43,7 @@ def test_the_gathered_shares_are_the_picks_of_the_whole_batch(requests, ranks):
     query, weights = randn(step.num_tokens, HEADS, 128, seed=1), randn(step.num_tokens, HEADS)
     keys = step.context(128)
     cache = poisoned_cache(indexer_format(torch.float32), step.num_blocks, BLOCK)
-    OPS.write_indexer(torch.cat(keys), step.context_slots(BLOCK), cache)
+    write_indexer(OPS, torch.cat(keys), step.context_slots(BLOCK), cache)
 
     sent, tokens, rows = [], [], []
     for rank in range(ranks):
@@ -52,7 +54,7 @@ def test_the_gathered_shares_are_the_picks_of_the_whole_batch(requests, ranks):
         runs = [QueryRun(1, length) for length in dealt.piece_lens.tolist()]
         if runs:
             arguments = cache, batch, sent[-1][: len(own)], runs, batch.key_lens.tolist()
-            OPS.select_topk(query[own], weights[own], *arguments)
+            OPS[SELECT_TOPK](query[own], weights[own], *arguments)
         tokens += own.tolist()
         rows.append(share.gathered_rows)
 

@@ -14,6 +14,7 @@ from tests.ut.ranks import Rank, bind_poisoned_cache
 from tests.ut.steps import OPS, Step, int32, randn
 from vllm_ascend_sfa.cache.layer import CacheLayer
 from vllm_ascend_sfa.layers import register_layers
+from vllm_ascend_sfa.ops.attention import SPARSE_ATTENTION
 from vllm_ascend_sfa.tools.reference.logprobs import load_model
 from vllm_ascend_sfa.tools.tiny_model.model import TinyModel
 
@@ -241,5 +242,5 @@ def test_softmax_keeps_the_weight_of_many_faint_keys():
     expected, _ = eager_attention_forward(module, query[None], key, value, None, 1.0)
 
     picks, batch = int32([list(range(128))]), Step([(1, 128)], [[1]]).batch
-    out = OPS.sparse_attention(*query.split([512, 64], -1), (latent, rope), picks, batch, 1.0)
+    out = OPS[SPARSE_ATTENTION](*query.split([512, 64], -1), (latent, rope), picks, batch, 1.0)
     assert torch.equal(out, expected[0]) and out[0, 0, 0] < 0.8

@@ -6,7 +6,9 @@ import torch
 from tests.ut import formulas
 from tests.ut.steps import DTYPES, OPS, Step, int32, poisoned_cache, randn
 from vllm_ascend_sfa.cache.formats import main_format
-from vllm_ascend_sfa.ops.merge import merge_partials
+from vllm_ascend_sfa.ops.attention import PARTIAL_ATTENTION, SPARSE_ATTENTION
+from vllm_ascend_sfa.ops.attention.merge import merge_partials
+from vllm_ascend_sfa.ops.cache_write import write_main
 
 BLOCK, SCALE = 16, 0.07
 # Decodes, a multi-token decode, two requests without queries, a prefill and a continued one.
@@ -22,7 +24,7 @@ def query_and_keys(dtype):
 
 def cache_of(keys, dtype):
     cache = poisoned_cache(main_format(dtype), MIXED.num_blocks, BLOCK)
-    OPS.write_main(*torch.cat(keys).split(512, -1), MIXED.context_slots(BLOCK), cache)
+    write_main(OPS, *torch.cat(keys).split(512, -1), MIXED.context_slots(BLOCK), cache)
     return cache
 
 
@@ -35,7 +37,7 @@ def as_stored(keys, int8):
 def test_sparse_attention_matches_fp64_on_the_stored_values(dtype, int8):
     query, keys = query_and_keys(dtype)
     cache = cache_of(keys, torch.int8 if int8 else dtype)
-    out = OPS.sparse_attention(*query.split(512, -1), cache, PICKS, MIXED.batch, SCALE)
+    out = OPS[SPARSE_ATTENTION](*query.split(512, -1), cache, PICKS, MIXED.batch, SCALE)
 
     assert out.dtype == dtype
     stored, _ = formulas.attention(MIXED, query, as_stored(keys, int8), PICKS, SCALE)
@@ -54,16 +56,16 @@ def test_partial_attention_gives_output_and_log_sum_exp_in_fp32(dtype, int8):
     for token, (request, _) in enumerate(MIXED.tokens):
         slots[token] = slots_of[request][PICKS[token]].where(PICKS[token] >= 0, -1)
 
-    results = OPS.partial_attention(*query.split(512, -1), cache, slots, SCALE)
+    results = OPS[PARTIAL_ATTENTION](*query.split(512, -1), cache, slots, SCALE)
     expected = formulas.attention(MIXED, query, as_stored(keys, int8), PICKS, SCALE)
     torch.testing.assert_close(results, tuple(x.float() for x in expected), atol=1e-5, rtol=1e-5)
 
 
 def test_a_token_at_a_time_gives_the_same_attention(monkeypatch):
-    monkeypatch.setattr("vllm_ascend_sfa.ops.portable.attention.tile_elements", lambda device: 1)
+    monkeypatch.setattr("vllm_ascend_sfa.ops.attention.portable.tile_elements", lambda device: 1)
     query, keys = query_and_keys(torch.float32)
     cache = cache_of(keys, torch.float32)
-    out = OPS.sparse_attention(*query.split(512, -1), cache, PICKS, MIXED.batch, SCALE)
+    out = OPS[SPARSE_ATTENTION](*query.split(512, -1), cache, PICKS, MIXED.batch, SCALE)
     expected, _ = formulas.attention(MIXED, query, keys, PICKS, SCALE)
     torch.testing.assert_close(out, expected.float())
 
@@ -97,4 +99,6 @@ def test_a_wrong_argument_is_refused_by_name(name, wrong):
     query, keys = query_and_keys(torch.float32)
     right = {"rope": query[..., 512:], "positions": PICKS, "batch": MIXED.batch, "scale": SCALE}
     with pytest.raises(ValueError, match=f"^{name} must be"):
-        OPS.sparse_attention(query[..., :512], cache=cache_of(keys, torch.float32), **right | wrong)
+        OPS[SPARSE_ATTENTION](
+            query[..., :512], cache=cache_of(keys, torch.float32), **right | wrong
+        )

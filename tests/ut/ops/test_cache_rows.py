@@ -7,20 +7,21 @@ import torch
 from tests.ut import formulas
 from tests.ut.steps import DTYPES, OPS, poisoned_cache, randn, row_bytes, written_slots
 from vllm_ascend_sfa.cache.formats import FP8, indexer_format, main_format
+from vllm_ascend_sfa.ops.cache_write import write_indexer, write_main
 from vllm_ascend_sfa.ops.quantise import hadamard, unpack_main_rows
 
 
 def main_rows(latent, rope, dtype=torch.int8):
     cache = poisoned_cache(main_format(dtype), 8, 16)
     slots = torch.arange(len(latent)) + 16
-    OPS.write_main(latent, rope, slots, cache)
+    write_main(OPS, latent, rope, slots, cache)
     return cache[0].flatten(0, 1)[slots]
 
 
 def indexer_rows(key, dtype=torch.int8):
     cache = poisoned_cache(indexer_format(dtype), 8, 16)
     slots = torch.arange(len(key)) + 16
-    OPS.write_indexer(key, slots, cache)
+    write_indexer(OPS, key, slots, cache)
     return [plane.flatten(0, 1)[slots] for plane in cache]
 
 
@@ -131,8 +132,8 @@ def test_skipped_and_out_of_range_slots_write_nothing(dtype, slot_dtype):
     rows = randn(7, 576, dtype=torch.bfloat16)
     main = poisoned_cache(main_format(dtype), 3, 16)
     indexer = poisoned_cache(indexer_format(dtype), 3, 16)
-    OPS.write_main(rows[:, :512], rows[:, 512:], slots, main)
-    OPS.write_indexer(rows[:, :128], slots, indexer)
+    write_main(OPS, rows[:, :512], rows[:, 512:], slots, main)
+    write_indexer(OPS, rows[:, :128], slots, indexer)
     assert written_slots(main) == written_slots(indexer) == [17, 47]
     if dtype == torch.bfloat16:
         assert torch.equal(row_bytes(main)[[47, 17]], rows[[1, 4]].view(torch.uint8))

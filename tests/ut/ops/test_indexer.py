@@ -6,6 +6,8 @@ from hypothesis import strategies as st
 from tests.ut import formulas
 from tests.ut.steps import DTYPES, OPS, Step, poisoned_cache, randn, seeded
 from vllm_ascend_sfa.cache.formats import FP8, indexer_format
+from vllm_ascend_sfa.ops.cache_write import write_indexer
+from vllm_ascend_sfa.ops.indexer import SELECT_TOPK
 
 BLOCK, HEADS, TOP_K = 16, 8, 12
 # Decodes around the top-k, multi-token decodes, requests without queries, and prefills.
@@ -23,14 +25,14 @@ def inputs(step, dtype=torch.float32):
 
 def select(step, query, weights, keys, cache_dtype=torch.float32, slack=0, window=None):
     cache = poisoned_cache(indexer_format(cache_dtype), step.num_blocks, BLOCK)
-    OPS.write_indexer(torch.cat(keys), step.context_slots(BLOCK), cache)
+    write_indexer(OPS, torch.cat(keys), step.context_slots(BLOCK), cache)
     batch = step.batch
     for blocks, (queries, length) in zip(batch.block_table, step.requests, strict=True):
         if window:  # vLLM puts its null block in place of those that have left the window
             blocks[: max(length - queries + 1 - window, 0) // BLOCK] = 0
     out = torch.full((step.num_tokens, TOP_K), 777, dtype=torch.int32)
     runs, bounds = step.runs_and_bounds()
-    OPS.select_topk(query, weights, cache, batch, out, runs, [b + slack for b in bounds], window)
+    OPS[SELECT_TOPK](query, weights, cache, batch, out, runs, [b + slack for b in bounds], window)
     return out
 
 
@@ -96,7 +98,7 @@ def test_same_top_k_under_any_tiling(tile, cache_dtype, monkeypatch):
     # With so few heads, negative weights could make the best keys tie at zero.
     arguments = step, query, weights.abs(), keys, cache_dtype
     in_one_tile = select(*arguments)
-    monkeypatch.setattr("vllm_ascend_sfa.ops.portable.indexer.tile_elements", lambda device: tile)
+    monkeypatch.setattr("vllm_ascend_sfa.ops.indexer.portable.tile_elements", lambda device: tile)
     assert torch.equal(select(*arguments).sort().values, in_one_tile.sort().values)
 
 

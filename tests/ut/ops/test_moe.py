@@ -6,7 +6,8 @@ from transformers.models.deepseek_v32.modeling_deepseek_v32 import DeepseekV32To
 
 from tests.ut.steps import DTYPES, OPS, Products, randn
 from vllm_ascend_sfa.device.cpu_graph import CpuGraph
-from vllm_ascend_sfa.ops.contract import Routing
+from vllm_ascend_sfa.ops.experts import ROUTE_EXPERTS, RUN_EXPERTS
+from vllm_ascend_sfa.ops.shapes import Routing
 
 EXPERTS, HIDDEN, INNER, TOP_K = 32, 24, 16, 4
 
@@ -54,7 +55,7 @@ def test_routing_matches_transformers(routing, bias_mean):
     def by_expert(weights, experts):
         return torch.zeros(50, EXPERTS).scatter_(1, experts.long(), weights)
 
-    weights, experts = OPS.route_experts(logits, bias, routing)
+    weights, experts = OPS[ROUTE_EXPERTS](logits, bias, routing)
     assert experts.dtype == torch.int32
     torch.testing.assert_close(by_expert(weights, experts), by_expert(*router(logits)[1:]))
 
@@ -64,7 +65,7 @@ def test_routing_matches_transformers(routing, bias_mean):
 def test_experts_match_the_formula(dtype, tokens, among):
     arguments = randn(tokens, HIDDEN, dtype=dtype), *routed(tokens, among), *expert_weights(dtype)
     with Products() as products:
-        out = OPS.run_experts(*arguments)
+        out = OPS[RUN_EXPERTS](*arguments)
     expected = plain_experts(*arguments)
     assert (out.dtype, products.dtypes) == (dtype, {torch.float32})
     assert (out - expected).norm() < 3 * torch.finfo(dtype).eps * expected.norm()
@@ -72,11 +73,11 @@ def test_experts_match_the_formula(dtype, tokens, among):
 
 def test_the_worst_load_for_tiles_loses_no_token(monkeypatch):
     """Tiles have four rows here, and all experts but one get a single row over."""
-    monkeypatch.setattr("vllm_ascend_sfa.ops.portable.moe.tile_elements", lambda device: 5000)
+    monkeypatch.setattr("vllm_ascend_sfa.ops.experts.portable.tile_elements", lambda device: 5000)
     loads = torch.tensor([17] * (EXPERTS - 1) + [5])
     experts = torch.arange(EXPERTS).repeat_interleave(loads).int().unsqueeze(1)
     arguments = randn(len(experts), HIDDEN), torch.ones(experts.shape), experts, *expert_weights()
-    torch.testing.assert_close(OPS.run_experts(*arguments), plain_experts(*arguments).float())
+    torch.testing.assert_close(OPS[RUN_EXPERTS](*arguments), plain_experts(*arguments).float())
 
 
 @pytest.mark.parametrize("tokens", [3, 200])
@@ -88,13 +89,13 @@ def test_unrouted_experts_and_those_of_other_ranks_add_nothing(tokens, first_own
     unrouted = ~torch.isin(torch.arange(EXPERTS), experts)
     gate_up[unrouted] = down[unrouted] = torch.nan
     arguments = randn(tokens, HIDDEN), weights, experts, gate_up, down
-    torch.testing.assert_close(OPS.run_experts(*arguments), plain_experts(*arguments).float())
+    torch.testing.assert_close(OPS[RUN_EXPERTS](*arguments), plain_experts(*arguments).float())
 
 
 @pytest.mark.parametrize("tokens", [1, 16, 500])
 def test_work_follows_the_routed_experts(tokens):
     with Products() as products:
-        OPS.run_experts(randn(tokens, HIDDEN), *routed(tokens), *expert_weights())
+        OPS[RUN_EXPERTS](randn(tokens, HIDDEN), *routed(tokens), *expert_weights())
     needed = tokens * TOP_K * 2 * 3 * HIDDEN * INNER  # an eighth of the dense work
     assert needed <= products.flops <= 1.25 * needed
 
@@ -105,7 +106,7 @@ def test_a_graph_follows_new_routing(tokens):
     bias, routing = torch.zeros(EXPERTS), Routing(TOP_K, 1, 1, False)
     graph = CpuGraph({})
     with graph.capture():
-        out = OPS.run_experts(x, *OPS.route_experts(logits, bias, routing), *parameters)
+        out = OPS[RUN_EXPERTS](x, *OPS[ROUTE_EXPERTS](logits, bias, routing), *parameters)
 
     for seed, among in enumerate([EXPERTS, TOP_K], start=5):
         x.copy_(randn(tokens, HIDDEN, seed=seed))

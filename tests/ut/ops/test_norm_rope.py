@@ -4,6 +4,7 @@ from transformers.models.deepseek_v32 import modeling_deepseek_v32 as reference
 
 from tests.ut.steps import DTYPES, OPS, Products, randn
 from vllm_ascend_sfa.ops.matmul import bmm, linear
+from vllm_ascend_sfa.ops.norm_rope import ADD_RMS_NORM, RMS_NORM, ROPE
 
 
 def assert_rounded_once(result, exact, dtype):
@@ -24,8 +25,8 @@ def test_norms(dtype, size):
     before = x.clone(), residual.clone()
     total = x.double() + residual.double()
 
-    assert_rounded_once(OPS.rms_norm(x, weight, 1e-6), rms_norm(x.double(), weight, 1e-6), dtype)
-    normed, summed = OPS.add_rms_norm(x, residual, weight, 1e-6)
+    assert_rounded_once(OPS[RMS_NORM](x, weight, 1e-6), rms_norm(x.double(), weight, 1e-6), dtype)
+    normed, summed = OPS[ADD_RMS_NORM](x, residual, weight, 1e-6)
     assert_rounded_once(normed, rms_norm(total, weight, 1e-6), dtype)
     assert_rounded_once(summed, total, dtype)
     torch.testing.assert_close((x, residual), before, rtol=0, atol=0)
@@ -41,7 +42,7 @@ def test_rope_matches_transformers(dtype, interleaved):
         reference.apply_rotary_pos_emb_interleave if interleaved else reference.apply_rotary_pos_emb
     )
     expected, _ = rotate(x.double(), x.double(), cos.double(), sin.double())
-    assert_rounded_once(OPS.rope(x, cos, sin, interleaved), expected, dtype)
+    assert_rounded_once(OPS[ROPE](x, cos, sin, interleaved), expected, dtype)
 
 
 @pytest.mark.parametrize("dtype", DTYPES)

@@ -1,6 +1,5 @@
 """The choice of operators, as far as it needs no NPU. tests/npu/unit/ has the rest."""
 
-import copy
 import sys
 from dataclasses import replace
 
@@ -9,62 +8,56 @@ import torch
 
 from tests.ut.ops.ascend.calls import SMALL
 from tests.ut.settings.refusal import refused
-from vllm_ascend_sfa.checkpoint.schemes import EXPERT_OPERATORS, LINEAR_OPERATORS
+from vllm_ascend_sfa import operators as layer_operators
 from vllm_ascend_sfa.device import current_device
-from vllm_ascend_sfa.errors import ConfigurationError
-from vllm_ascend_sfa.layers import operators as layer_operators
 from vllm_ascend_sfa.log import logger
-from vllm_ascend_sfa.ops.ascend.limits import CHIPS, unsupported
-from vllm_ascend_sfa.ops.contract import Routing
-from vllm_ascend_sfa.ops.portable import PORTABLE
-from vllm_ascend_sfa.ops.selection import choose_operator
-from vllm_ascend_sfa.ops.shapes import OperatorShapes
-from vllm_ascend_sfa.settings.operators import forced_portable
+from vllm_ascend_sfa.ops.catalogue import OPERATORS, used_operators
+from vllm_ascend_sfa.ops.limits import CHIPS
+from vllm_ascend_sfa.ops.selection import Selector, trials
+from vllm_ascend_sfa.ops.shapes import OperatorShapes, Routing
 
 FLOAT_CACHES = replace(SMALL, main_c8=None, indexer_c8=None)
 
 
-@pytest.fixture(scope="module")
-def config(make_config):
-    return make_config(dtype="bfloat16", tensor_parallel_size=2, decode_context_parallel_size=2)
-
-
-def with_keys(config, **keys):
-    changed = copy.copy(config)
-    changed.additional_config = keys
-    return changed
-
-
 def test_a_cpu_gets_portable_operators_quietly_and_without_torch_npu(monkeypatch):
     monkeypatch.setattr(logger, "warning", pytest.fail)
-    chosen = [choose_operator(name, SMALL, None, torch.device("cpu")) for name in PORTABLE]
-    assert {each.source for each in chosen} == {"portable"}
+    selector = Selector(None, torch.device("cpu"))
+    chosen = [selector.choose((name, SMALL)).candidate for name in OPERATORS]
+    assert {each.source for each in chosen} <= {"portable", "composed"}
     assert "torch_npu" not in sys.modules
 
 
 def test_the_formats_use_every_operator_between_them():
-    for_weights = {*LINEAR_OPERATORS.values(), *EXPERT_OPERATORS.values()}
-    assert {*SMALL.used_operators, *FLOAT_CACHES.used_operators, *for_weights} == PORTABLE.keys()
+    any_weights = replace(SMALL, weight_operators=frozenset(OPERATORS))
+    layers = any_weights, FLOAT_CACHES, replace(SMALL, dcp_heads=None, dcp_size=1)
+    assert {each.name for shapes in layers for each in used_operators(shapes)} == OPERATORS.keys()
+
+
+def test_the_released_names_are_still_operators():
+    released = """rms_norm add_rms_norm rope write_rows write_main_c8 write_indexer_c8 select_topk
+    select_topk_c8 sparse_attention sparse_attention_c8 partial_attention partial_attention_c8
+    route_experts run_experts linear_w8a8 linear_w8a8_static run_experts_w8a8 run_experts_w4a8"""
+    assert set(released.split()) <= OPERATORS.keys()
 
 
 @pytest.mark.parametrize("chip", CHIPS)
 def test_the_real_model_is_within_every_limit(chip):
-    assert not any(unsupported(name, OperatorShapes.typical(), chip) for name in PORTABLE)
+    uses = ((name, each.view(OperatorShapes.typical())) for name, each in OPERATORS.items())
+    assert [broken for use in uses for _, broken in trials(use, chip) if broken] == []
 
 
 @pytest.mark.parametrize(
     ("value", "message"),
     [
-        ("rope", "not a list of names"),
-        (None, "not a list of names"),
-        ([["rope"]], "not a list of names"),
+        ("rope", "list"),
+        ([["rope"]], "list"),
         (["rope", "select_top_k"], "no operator 'select_top_k'. Use 'select_topk'"),
-        (["?"], "Use any of rms_norm, "),
+        (["?"], "Use any of .*rms_norm, "),
     ],
 )
-def test_a_bad_option_is_refused(config, value, message):
-    with pytest.raises(ConfigurationError, match=f"portable_operators in .*{message}"):
-        forced_portable(with_keys(config, portable_operators=value))
+def test_a_bad_option_is_refused(make_config, value, message):
+    with pytest.raises(ValueError, match=f"portable_operators in .*{message}"):
+        make_config(additional_config={"portable_operators": value})
 
 
 @pytest.mark.parametrize("chip", ["A2", "A3"])

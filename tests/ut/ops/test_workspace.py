@@ -7,6 +7,8 @@ from tests.ut.steps import OPS
 from vllm_ascend_sfa.cache.batch import PagedBatch, QueryRun
 from vllm_ascend_sfa.cache.formats import indexer_format, main_format
 from vllm_ascend_sfa.device.cpu import CpuDevice
+from vllm_ascend_sfa.ops.attention import PARTIAL_ATTENTION, SPARSE_ATTENTION
+from vllm_ascend_sfa.ops.indexer import SELECT_TOPK
 from vllm_ascend_sfa.ops.workspace import workspace_bytes
 
 CPU = torch.device("cpu")
@@ -31,7 +33,9 @@ def indexer_peak(run, context, heads, cache_dtype, block_size=128):
     cache = blank_cache(indexer_format(cache_dtype), block_size)
     batch = batch_in_one_block(run, context, block_size)
     out = batch.key_lens.new_empty(tokens, TOP_K)
-    return peak_memory(lambda: OPS.select_topk(query, weights, cache, batch, out, [run], [context]))
+    return peak_memory(
+        lambda: OPS[SELECT_TOPK](query, weights, cache, batch, out, [run], [context])
+    )
 
 
 def attention_scratch(tokens, cache_dtype, partial):
@@ -39,10 +43,10 @@ def attention_scratch(tokens, cache_dtype, partial):
     cache = blank_cache(main_format(cache_dtype), 128)
     picks = torch.zeros(tokens, TOP_K, dtype=torch.int32)
     if partial:
-        peak = peak_memory(lambda: OPS.partial_attention(*query, cache, picks, 1.0))
+        peak = peak_memory(lambda: OPS[PARTIAL_ATTENTION](*query, cache, picks, 1.0))
         return peak - tokens * 128 * (512 + 1) * 4
     batch = batch_in_one_block(QueryRun(1, tokens), 131072, 128)
-    peak = peak_memory(lambda: OPS.sparse_attention(*query, cache, picks, batch, 1.0))
+    peak = peak_memory(lambda: OPS[SPARSE_ATTENTION](*query, cache, picks, batch, 1.0))
     return peak - tokens * 128 * 512 * 2
 
 

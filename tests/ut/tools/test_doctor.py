@@ -11,7 +11,7 @@ import psutil
 import pytest
 
 from tests.doctor import run_doctor
-from vllm_ascend_sfa.ops.portable import PORTABLE
+from tests.ut.ops.ascend.calls import PORTABLE
 from vllm_ascend_sfa.tools.doctor import workload
 from vllm_ascend_sfa.tools.doctor.children import ChildError, run_together
 

@@ -5,10 +5,9 @@ import json
 import torch
 
 from vllm_ascend_sfa.errors import ConfigurationError
-from vllm_ascend_sfa.ops.ascend.limits import unsupported
-from vllm_ascend_sfa.ops.probes import GraphFactory, ProbeResult, probe_operator, probe_portable
-from vllm_ascend_sfa.ops.selection import needs_probe
-from vllm_ascend_sfa.settings.additional import PORTABLE_OPERATORS_KEY
+from vllm_ascend_sfa.ops.catalogue import OPERATORS
+from vllm_ascend_sfa.ops.probes import GraphFactory, ProbeResult, probe_candidate, probe_portable
+from vllm_ascend_sfa.ops.selection import Use, forced_by, trials
 from vllm_ascend_sfa.tools.doctor.report import milliseconds, show
 from vllm_ascend_sfa.tools.doctor.workload import Workload
 
@@ -20,37 +19,55 @@ def examine_operators(
     to_force: set[str] = set()
     all_checked = True
     try:
-        for label, (name, shapes) in workload.operators.items():
-            is_forced = name in workload.forced
-            why_portable = "as asked" if is_forced else unsupported(name, shapes, chip)
-            if why_portable:
-                result = probe_portable(name, shapes, device, new_graph)
-            else:
-                result = probe_operator(name, shapes, chip, device, new_graph)
-            # Start-up runs some of these probes too, and then needs no remedy.
-            falls_back = not result.passed and needs_probe(name, shapes, chip)
-            source = "portable" if why_portable or falls_back else "ascend"
-            show(label, f"{source:<10}{_verdict(result)}  {why_portable or ''}".rstrip())
-            if falls_back and not result.portable_failed:
-                # So far it has only run eagerly, as the reference. Now it will serve.
-                result = probe_portable(name, shapes, device, new_graph)
-                show(f"{label}, fallback", f"{source:<10}{_verdict(result)}")
-            if result.portable_failed:
-                all_checked = False
-            elif not result.passed and source == "ascend":
-                to_force.add(name)
-    except ConfigurationError as dead_device:
-        _, cause, _ = dead_device.args
-        show(label, f"{'portable' if why_portable else 'ascend':<10}FAILED  {cause}")
-        if not why_portable:
-            to_force.add(name)
-        raise
+        for label, use in workload.operators.items():
+            all_checked &= _examine(label, use, workload.forced, chip, device, new_graph, to_force)
     finally:
         if to_force:
             names = sorted(to_force | workload.forced)
-            option = json.dumps({PORTABLE_OPERATORS_KEY: names}, separators=(",", ":"))
+            option = json.dumps({"portable_operators": names}, separators=(",", ":"))
             show("remedy", f"serve with --additional-config '{option}'")
     return all_checked and not to_force
+
+
+def _examine(
+    label: str,
+    use: Use,
+    forced: frozenset[str],
+    chip: str,
+    device: torch.device,
+    new_graph: GraphFactory | None,
+    to_force: set[str],
+) -> bool:
+    """Probe candidates up to the one that would serve. False if the portable one has failed."""
+    name, shapes = use
+    operator = OPERATORS[name]
+    *better, (last, _) = trials(use, chip)
+    why = "as asked" if forced_by(operator, forced) else ""
+    for trial, broken in [*([] if why else better), (last, None)]:
+        candidate = trial.candidate
+        if problem := broken or candidate.load():
+            why = problem
+            continue
+        try:
+            if trial == last:
+                result = probe_portable(operator, shapes, device, new_graph)
+            else:
+                result = probe_candidate(operator, candidate, shapes, device, new_graph)
+        except ConfigurationError as dead_device:
+            show(label, f"{candidate.source:<10}FAILED  {dead_device.args[1]}")
+            if trial != last:
+                to_force.add(name)
+            raise
+        # Start-up runs some of these probes too, and then needs no remedy.
+        falls_back = not result.passed and trial != last and candidate.doubt(shapes)
+        source = "replaced" if falls_back else candidate.source
+        show(label, f"{source:<10}{_verdict(result)}  {why}".rstrip())
+        if result.portable_failed or not falls_back:
+            break
+        label, why = label.removesuffix(", fallback") + ", fallback", ""
+    if not result.passed and not result.portable_failed:
+        to_force.add(name)
+    return not result.portable_failed
 
 
 def _verdict(result: ProbeResult) -> str:

@@ -12,7 +12,7 @@ import torch
 
 from vllm_ascend_sfa.cache.formats import FP8
 from vllm_ascend_sfa.models import model_spec
-from vllm_ascend_sfa.ops.portable import PORTABLE
+from vllm_ascend_sfa.ops.catalogue import OPERATORS
 from vllm_ascend_sfa.ops.selection import Use
 from vllm_ascend_sfa.ops.shapes import OperatorShapes
 from vllm_ascend_sfa.tools.doctor.children import run_on_host
@@ -52,9 +52,9 @@ class Workload:
         """Every operator, and on 950 those of 8-bit caches in fp8 too."""
         int8 = OperatorShapes.typical()
         fp8 = replace(int8, main_c8=FP8, indexer_c8=FP8)
-        uses = [(name, int8) for name in PORTABLE]
-        uses += [(name, fp8) for name in PORTABLE if chip == "950" and fp8.c8_dtype(name)]
-        return cls(_labelled(uses))
+        layers = (int8, fp8) if chip == "950" else (int8,)
+        uses = [(name, each.view(shapes)) for shapes in layers for name, each in OPERATORS.items()]
+        return cls(_labelled(list(dict.fromkeys(uses))))
 
     @classmethod
     def of_command(cls, arguments: Sequence[str]) -> "Workload":
@@ -71,7 +71,7 @@ class Workload:
 
 
 def _read_command(arguments: Sequence[str]) -> Workload:
-    from vllm_ascend_sfa.layers.operators import operator_uses, uses_graphs
+    from vllm_ascend_sfa.operators import operator_uses, uses_graphs
     from vllm_ascend_sfa.runner.memory import ranks_on_host
     from vllm_ascend_sfa.runner.report import describe_layout
     from vllm_ascend_sfa.settings.operators import forced_portable
@@ -112,7 +112,7 @@ def _labelled(uses: Sequence[Use]) -> dict[str, Use]:
     """An operator that serves several kinds of layer has a row for each."""
     labelled, seen = {}, Counter[str]()
     for name, shapes in uses:
-        label = name + ", fp8" * (shapes.c8_dtype(name) == FP8) + ", window" * shapes.windowed
+        label = name + ", fp8" * (shapes.c8 == FP8) + ", window" * shapes.windowed
         seen[label] += 1
         labelled[label if seen[label] == 1 else f"{label} ({seen[label]})"] = name, shapes
     return labelled

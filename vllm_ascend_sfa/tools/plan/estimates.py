@@ -5,7 +5,7 @@ import os
 from vllm.config import VllmConfig
 
 from vllm_ascend_sfa.cache.formats import INDEXER_WIDTH, LATENT_WIDTH, ROPE_WIDTH
-from vllm_ascend_sfa.layers.operators import operator_shapes
+from vllm_ascend_sfa.operators import operator_shapes
 from vllm_ascend_sfa.runner.memory import draft_logits_bytes, most_decode_tokens
 
 _HCCL_DEFAULT_MEGABYTES = 200

@@ -12,10 +12,12 @@ from vllm.v1.core.kv_cache_utils import get_kv_cache_capacity
 
 from vllm_ascend_sfa.device import current_device, npu_environment
 from vllm_ascend_sfa.errors import ConfigurationError
-from vllm_ascend_sfa.layers.operators import operator_shapes
-from vllm_ascend_sfa.ops.ascend.limits import unsupported
+from vllm_ascend_sfa.operators import operator_shapes
+from vllm_ascend_sfa.ops.catalogue import used_operators
+from vllm_ascend_sfa.ops.selection import unsupported
 from vllm_ascend_sfa.runner.memory import MemoryProfile, cache_memory, complete_profile
 from vllm_ascend_sfa.runner.report import cache_bytes_per_token, summarise_caches
+from vllm_ascend_sfa.settings.layers import layer_specs
 from vllm_ascend_sfa.settings.model_values import rope_positions
 from vllm_ascend_sfa.settings.record import option_record
 from vllm_ascend_sfa.tools.plan.card import Card
@@ -99,12 +101,11 @@ def _check_for_card(config: VllmConfig, card: Card) -> None:
         npu_environment.refuse_settings_that_break_graphs()
     if card.chip is None:
         return
-    layers = config.model_config.hf_text_config.num_hidden_layers + bool(config.speculative_config)
     by_reason = dict[str, dict[str, None]]()
-    for shapes in dict.fromkeys(operator_shapes(config, layer) for layer in range(layers)):
-        for name in shapes.used_operators:
-            if reason := unsupported(name, shapes, card.chip):
-                by_reason.setdefault(reason, {})[name] = None
+    for shapes in dict.fromkeys(operator_shapes(config, layer) for layer in layer_specs(config)):
+        for operator in used_operators(shapes):
+            if reason := unsupported((operator.name, operator.view(shapes)), card.chip):
+                by_reason.setdefault(reason, {})[operator.name] = None
     for reason, names in by_reason.items():
         option_record(config.model_config).notice(
             f"The slower, portable operators would run {', '.join(names)}: {reason}."

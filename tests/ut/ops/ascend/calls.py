@@ -6,17 +6,20 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from vllm_ascend_sfa.cache.formats import FP8
-from vllm_ascend_sfa.ops.contract import Operators, Routing
-from vllm_ascend_sfa.ops.probe_cases import probe_cases
-from vllm_ascend_sfa.ops.selection import choose_operator
-from vllm_ascend_sfa.ops.shapes import OperatorShapes
+from vllm_ascend_sfa.ops.catalogue import OPERATORS, portable_operators, used_operators
+from vllm_ascend_sfa.ops.operator import Kernel, Vendor
+from vllm_ascend_sfa.ops.selection import Selector
+from vllm_ascend_sfa.ops.shapes import OperatorShapes, Routing
 
 CPU = torch.device("cpu")
 SMALL = replace(
     OperatorShapes.typical(),
     hidden_size=64,
+    vocab_size=1000,
+    query_rank=192,
     heads=2,
     dcp_heads=4,
+    dcp_size=2,
     indexer_heads=8,
     top_k=24,
     block_size=16,
@@ -26,12 +29,34 @@ SMALL = replace(
     routing=Routing(top_k=4, num_groups=4, top_groups=2, renormalise=True),
 )
 SMALL_FP8 = replace(SMALL, main_c8=FP8, indexer_c8=FP8)
-C8_OPERATORS = [name for name in SMALL.used_operators if name.endswith("_c8")]
+C8_OPERATORS = [each.name for each in used_operators(SMALL) if each.view(SMALL).c8]
 
 
-def choose_operators(shapes, chip, **options):
-    names = shapes.used_operators
-    return Operators({name: choose_operator(name, shapes, chip, CPU, **options) for name in names})
+def _of_kind(kind):
+    """Each operator's first candidate of this very class."""
+    return {
+        name: candidate.run
+        for name, operator in OPERATORS.items()
+        for candidate in reversed(operator.candidates)
+        if type(candidate) is kind
+    }
+
+
+STOCK, KERNELS = _of_kind(Vendor), _of_kind(Kernel)
+PORTABLE = {name: portable_operators()[operator] for name, operator in OPERATORS.items()}
+
+
+def spoil(monkeypatch, name, place, run):
+    """Let one of an operator's candidates compute something else."""
+    monkeypatch.setitem(vars(OPERATORS[name].candidates[place]), "run", run)
+
+
+def choose_operators(shapes, chip):
+    return Selector(chip, CPU).operators(shapes)
+
+
+def probe_cases(name, shapes, device):
+    return OPERATORS[name].probe_cases(shapes, device)
 
 
 def arguments_of(name, shapes=SMALL):

@@ -5,11 +5,9 @@ import sys
 import pytest
 import torch
 
-from tests.ut.ops.ascend.calls import CPU, SMALL, VendorCalls
+from tests.ut.ops.ascend.calls import CPU, SMALL, STOCK, VendorCalls, probe_cases
 from tests.vendor import vendor_operators
 from tests.vendor.rules import FP8, GARBAGE_INDEX, VendorRefusal
-from vllm_ascend_sfa.ops.ascend import STOCK
-from vllm_ascend_sfa.ops.probe_cases import probe_cases
 
 INDEXER, INT8_INDEXER = "npu_lightning_indexer", "npu_quant_lightning_indexer"
 PAGED, INT8_PAGED = "npu_sparse_flash_attention", "npu_kv_quant_sparse_flash_attention"

@@ -8,9 +8,9 @@ from torch import Tensor
 
 from vllm_ascend_sfa.cache.batch import PagedBatch, QueryRun
 from vllm_ascend_sfa.cache.formats import Planes
-from vllm_ascend_sfa.ops.ascend.padding import past_last_request
-from vllm_ascend_sfa.ops.ascend.quantise import quantise
+from vllm_ascend_sfa.ops.padding import past_last_request
 from vllm_ascend_sfa.ops.quantise import head_weights, indexer_scale
+from vllm_ascend_sfa.ops.vendor_quantise import quantise
 
 _CAUSAL = 3
 _SCALE_PER_TOKEN_AND_HEAD = 0
@@ -24,11 +24,11 @@ def select_topk(
     out: Tensor,
     runs: Sequence[QueryRun],
     context_bounds: Sequence[int],
-    takes_fp32_weights: bool = True,
+    window: int | None = None,
 ) -> None:
     if not out.numel():
         return
-    if weights.dtype != torch.float32 or not takes_fp32_weights:
+    if weights.dtype != torch.float32:
         weights = weights.to(query.dtype)
     picks, _ = torch.ops.npu.npu_lightning_indexer(
         query.contiguous(),
@@ -39,6 +39,20 @@ def select_topk(
     _store(picks, batch, out)
 
 
+def select_topk_with_narrow_weights(
+    query: Tensor,
+    weights: Tensor,
+    cache: Planes,
+    batch: PagedBatch,
+    out: Tensor,
+    runs: Sequence[QueryRun],
+    context_bounds: Sequence[int],
+    window: int | None = None,
+) -> None:
+    """A 950 takes no fp32 weights."""
+    select_topk(query, weights.to(query.dtype), cache, batch, out, runs, context_bounds)
+
+
 def select_topk_c8(
     query: Tensor,
     weights: Tensor,
@@ -47,6 +61,7 @@ def select_topk_c8(
     out: Tensor,
     runs: Sequence[QueryRun],
     context_bounds: Sequence[int],
+    window: int | None = None,
 ) -> None:
     if not out.numel():
         return

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from vllm_ascend_sfa.cache.formats import QUANT_TILE, movable
-from vllm_ascend_sfa.ops.ascend.quantise import quantise
 from vllm_ascend_sfa.ops.quantise import indexer_scale
+from vllm_ascend_sfa.ops.vendor_quantise import quantise
 
 
 def write_rows(rows: Sequence[Tensor], slots: Tensor, planes: Sequence[Tensor]) -> None:

@@ -12,8 +12,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from vllm_ascend_sfa.cache.batch import segment_of_indices
-from vllm_ascend_sfa.ops.contract import Routing
+from vllm_ascend_sfa.ops.linear.portable import per_token_product
 from vllm_ascend_sfa.ops.matmul import bmm
+from vllm_ascend_sfa.ops.shapes import Routing
+from vllm_ascend_sfa.ops.weights import Int4Experts, Int8Experts, scales_from_bits, unpack_int4
 from vllm_ascend_sfa.ops.workspace import tile_elements
 
 Stack = TypeVar("Stack")
@@ -41,6 +43,28 @@ def run_experts(
         return bmm(rows, stack.index_select(0, chosen).mT)
 
     return run_in_tiles(x, weights, experts, gate_up, down, gate_up.shape, project)
+
+
+def run_experts_w8a8(
+    x: Tensor, weights: Tensor, experts: Tensor, gate_up: Int8Experts, down: Int8Experts
+) -> Tensor:
+    def project(rows: Tensor, stack: Int8Experts, chosen: Tensor) -> Tensor:
+        values, scales = (each.index_select(0, chosen) for each in stack)
+        return per_token_product(rows, values.mT, scales.unsqueeze(1))
+
+    return run_in_tiles(x, weights, experts, gate_up, down, gate_up.values.shape, project)
+
+
+def run_experts_w4a8(
+    x: Tensor, weights: Tensor, experts: Tensor, gate_up: Int4Experts, down: Int4Experts
+) -> Tensor:
+    def project(rows: Tensor, stack: Int4Experts, chosen: Tensor) -> Tensor:
+        values = unpack_int4(stack.values.index_select(0, chosen))
+        scales = scales_from_bits(stack.scales.index_select(0, chosen))
+        return per_token_product(rows, values, scales)
+
+    shape = (*gate_up.corrections.shape, x.shape[1])
+    return run_in_tiles(x, weights, experts, gate_up, down, shape, project)
 
 
 def run_in_tiles(

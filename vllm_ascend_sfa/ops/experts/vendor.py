@@ -6,7 +6,8 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
-from vllm_ascend_sfa.ops.contract import Routing
+from vllm_ascend_sfa.ops.shapes import Routing
+from vllm_ascend_sfa.ops.weights import Int4Experts, Int8Experts
 
 _SIGMOID = 1
 _SUM_OF_BEST_TWO = 1
@@ -45,6 +46,33 @@ def run_experts(
         return grouped_matmul(rows, stack.mT, counts)
 
     return run_grouped(x, weights, experts, gate_up, down, down.shape[0], project)
+
+
+def run_experts_w8a8(
+    x: Tensor, weights: Tensor, experts: Tensor, gate_up: Int8Experts, down: Int8Experts
+) -> Tensor:
+    def project(rows: Tensor, stack: Int8Experts, counts: Tensor) -> Tensor:
+        return _per_token_product(rows, stack.values.mT, stack.scales, None, counts)
+
+    return run_grouped(x, weights, experts, gate_up, down, down.values.shape[0], project)
+
+
+def run_experts_w4a8(
+    x: Tensor, weights: Tensor, experts: Tensor, gate_up: Int4Experts, down: Int4Experts
+) -> Tensor:
+    def project(rows: Tensor, stack: Int4Experts, counts: Tensor) -> Tensor:
+        # torch has no 4-bit type, so the operator takes an int32 for eight values.
+        values = stack.values.view(torch.int32)
+        return _per_token_product(rows, values, stack.scales, [stack.corrections], counts)
+
+    return run_grouped(x, weights, experts, gate_up, down, down.values.shape[0], project)
+
+
+def _per_token_product(
+    rows: Tensor, weight: Tensor, scales: Tensor, bias: list[Tensor] | None, counts: Tensor
+) -> Tensor:
+    steps, token_scales = torch.ops.npu.npu_dynamic_quant(rows)
+    return grouped_matmul(steps, weight, counts, [scales], [token_scales], bias, rows.dtype)
 
 
 def run_grouped(

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from vllm_ascend_sfa.cache.batch import PagedBatch
 from vllm_ascend_sfa.cache.formats import LATENT_WIDTH, QUANT_TILE, ROPE_WIDTH, Planes, take_rows
-from vllm_ascend_sfa.ops.ascend.padding import past_last_request
+from vllm_ascend_sfa.ops.padding import past_last_request
 from vllm_ascend_sfa.ops.quantise import unpack_main_rows
 from vllm_ascend_sfa.ops.workspace import tile_elements
 

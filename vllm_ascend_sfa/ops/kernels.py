@@ -1,11 +1,10 @@
-"""The AscendC kernels, which quantise and store int8 cache rows in one launch."""
+"""Loading the library of AscendC kernels."""
 
 from pathlib import Path
 
 import torch
-from torch import Tensor
 
-PACKAGE_DIR = Path(__file__).resolve().parents[2]
+PACKAGE_DIR = Path(__file__).resolve().parents[1]
 
 
 def load_kernels() -> str | None:
@@ -24,15 +23,3 @@ def load_kernels() -> str | None:
 
 def _registered() -> bool:
     return all(hasattr(torch.ops.ascend_sfa, op) for op in ("write_main_c8", "write_indexer_c8"))
-
-
-def write_main_c8(latent: Tensor, rope: Tensor, slots: Tensor, cache: Tensor) -> None:
-    torch.ops.ascend_sfa.write_main_c8(
-        latent.contiguous(), rope.contiguous(), slots.contiguous(), cache
-    )
-
-
-def write_indexer_c8(key: Tensor, slots: Tensor, key_cache: Tensor, scale_cache: Tensor) -> None:
-    torch.ops.ascend_sfa.write_indexer_c8(
-        key.contiguous(), slots.contiguous(), key_cache, scale_cache
-    )

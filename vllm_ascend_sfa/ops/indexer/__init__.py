@@ -1,0 +1,105 @@
+"""The lightning indexer's choice of positions."""
+
+from collections.abc import Iterator, Sequence
+
+import torch
+from torch import Tensor
+
+from vllm_ascend_sfa.cache.batch import PagedBatch, QueryRun
+from vllm_ascend_sfa.cache.formats import (
+    INDEXER_WIDTH,
+    Planes,
+)
+from vllm_ascend_sfa.ops.contract import expect, expect_batch
+from vllm_ascend_sfa.ops.indexer import cases, portable, vendor
+from vllm_ascend_sfa.ops.limits import (
+    Limit,
+    among,
+    at_most,
+    fp8_doubt,
+    fp8_on_950,
+    paged,
+    sixteen_bits,
+)
+from vllm_ascend_sfa.ops.operator import Operator, Portable, Vendor
+from vllm_ascend_sfa.ops.shapes import OperatorShapes
+from vllm_ascend_sfa.ops.workspace import workspace_bytes
+
+
+def _select_topk(
+    query: Tensor,
+    weights: Tensor,
+    cache: Planes,
+    batch: PagedBatch,
+    out: Tensor,
+    runs: Sequence[QueryRun],
+    context_bounds: Sequence[int],
+    window: int | None = None,
+) -> None:
+    """Fill out [T, K] with each query's best visible positions, in any order, then -1.
+
+    Key j scores `sum over n of weights[t, n] * relu(query[t, n] . key[j])`. For an 8-bit
+    cache the query [T, N, 128] is already Hadamard-rotated, and each head is quantised as a key
+    is. The weights are then rounded to fp16 for int8, and to bf16 for fp8. Padding rows are
+    all -1. With a `window`, only that many positions are visible, the query's own included.
+
+    `runs` repeats the batch's query lengths on the host, and `context_bounds` gives for each
+    run at least its longest key length.
+    """
+    tokens, heads, _ = query.shape
+    expect("query", query, tokens, heads, INDEXER_WIDTH)
+    expect("weights", weights, tokens, heads)
+    expect("out", out, tokens, out.shape[1], dtype=torch.int32)
+    expect_batch(batch)
+
+
+def _limits(shapes: OperatorShapes, chip: str) -> Iterator[Limit]:
+    yield Limit("the attention window", "set", not shapes.windowed, "whole contexts only")
+    if chip == "950":
+        yield among("index_n_heads", shapes.indexer_heads, (8, 16, 24, 32, 64))
+    else:
+        yield at_most("index_n_heads", shapes.indexer_heads, 64)
+    if shapes.c8:
+        yield at_most("index_topk", shapes.top_k, 2048)
+    elif shapes.top_k > 2048:
+        allowed = "at most 2048, or multiples of 1024 up to 8192"
+        yield among("index_topk", shapes.top_k, range(3072, 8193, 1024), allowed)
+
+
+_LIMITS = sixteen_bits, fp8_on_950, paged, _limits
+_PORTABLE = Portable(portable.select_topk, workspace=workspace_bytes, reads_host_bounds=True)
+
+SELECT_TOPK = Operator(
+    "select_topk",
+    _select_topk,
+    (
+        Vendor(
+            vendor.select_topk,
+            meant_for=lambda shapes, chip: chip != "950",
+            limits=_LIMITS,
+            workspace=workspace_bytes,
+        ),
+        Vendor(
+            vendor.select_topk_with_narrow_weights,
+            meant_for=lambda shapes, chip: chip == "950",
+            limits=_LIMITS,
+            workspace=workspace_bytes,
+        ),
+        _PORTABLE,
+    ),
+    cases.select_topk,
+    used=lambda shapes: not shapes.indexer_c8,
+    sees=("windowed",),
+)
+SELECT_TOPK_C8 = Operator(
+    "select_topk_c8",
+    _select_topk,
+    (
+        Vendor(vendor.select_topk_c8, limits=_LIMITS, doubt=fp8_doubt, workspace=workspace_bytes),
+        _PORTABLE,
+    ),
+    cases.select_topk,
+    used=lambda shapes: shapes.indexer_c8,
+    sees=("indexer_c8", "windowed"),
+)
+OPERATORS = SELECT_TOPK, SELECT_TOPK_C8

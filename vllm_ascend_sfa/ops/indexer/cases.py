@@ -1,0 +1,39 @@
+"""The probe case of the indexers."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from vllm_ascend_sfa.cache.batch import PagedBatch, QueryRun
+from vllm_ascend_sfa.cache.formats import INDEXER_WIDTH
+from vllm_ascend_sfa.ops.cases import QUERY_LENS, TOKENS, Inputs, ProbeCase
+from vllm_ascend_sfa.ops.quantise import (
+    quantise_indexer_rows,
+)
+
+
+class _SelectionCase(ProbeCase):
+    def disagreement(self, actual: Sequence[Tensor], expected: Sequence[Tensor]) -> str | None:
+        """Order is free, and rounding may swap keys that score alike at the edge of the top-k."""
+        rows = zip(actual[0].tolist(), expected[0].tolist(), strict=True)
+        for token, (picks, wanted) in enumerate(rows):
+            if [pick < 0 for pick in picks] != [pick < 0 for pick in wanted]:
+                return f"token {token} has the wrong number of picks, or a gap among them"
+            swaps = 0 if wanted[-1] < 0 else 1 + len(wanted) // 50
+            if (missing := len(set(wanted) - set(picks))) > swaps:
+                return f"token {token} lacks {missing} of the portable operator's picks"
+        return None
+
+
+def select_topk(inputs: Inputs) -> list[ProbeCase]:
+    shapes = inputs.shapes
+    keys = inputs.host_normal(inputs.blocks, shapes.block_size, INDEXER_WIDTH)
+    cache = inputs.placed(*(quantise_indexer_rows(keys, shapes.c8) if shapes.c8 else (keys,)))
+    query = inputs.normal(TOKENS, shapes.indexer_heads, INDEXER_WIDTH)
+    weights = inputs.strided(TOKENS, shapes.indexer_heads)
+    batch = PagedBatch(*inputs.placed(*inputs.host_batch()))
+    out = torch.zeros(TOKENS, shapes.top_k, dtype=torch.int32, device=inputs.device)
+    runs = [QueryRun(1, length) for length in QUERY_LENS]
+    arguments = query, weights, cache, batch, out, runs, inputs.key_lens
+    return [_SelectionCase(arguments, (), lambda _: (out,))]
