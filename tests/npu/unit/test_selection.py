@@ -13,15 +13,15 @@ import pytest
 import torch
 
 from tests.dry_npu import card
-from tests.ut.ops.ascend.calls import C8_OPERATORS, SMALL, SMALL_FP8, STOCK, probe_cases
+from tests.ut.ops.ascend.calls import SMALL, SMALL_FP8, STOCK, probe_cases, spoil
 from tests.vendor.rules import Card, VendorRefusal
 from tests.vendor.session import STAND_INS
 from vllm_ascend_sfa import operators as layer_operators
 from vllm_ascend_sfa.errors import ConfigurationError
 from vllm_ascend_sfa.log import logger
-from vllm_ascend_sfa.ops import kernels
-from vllm_ascend_sfa.ops.cache_write import write_main
-from vllm_ascend_sfa.ops.catalogue import used_operators
+from vllm_ascend_sfa.ops import kernels, selection
+from vllm_ascend_sfa.ops.cache_write import WRITE_MAIN_C8, write_main
+from vllm_ascend_sfa.ops.catalogue import OPERATORS
 from vllm_ascend_sfa.ops.limits import CHIPS
 from vllm_ascend_sfa.ops.norm_rope import ROPE
 from vllm_ascend_sfa.ops.selection import Selector
@@ -30,6 +30,20 @@ from vllm_ascend_sfa.settings.parsed import Settings
 
 NPU = torch.device("npu")
 FLOAT_CACHES = replace(SMALL, main_c8=None, indexer_c8=None)
+# The choices that these tests follow. Other families test their own limits.
+FOLLOWED = """add_rms_norm rms_norm rope write_rows write_main_c8 write_indexer_c8 select_topk
+select_topk_c8 sparse_attention sparse_attention_c8 partial_attention partial_attention_c8
+route_experts run_experts"""
+C8_OPERATORS = [name for name in FOLLOWED.split() if name.endswith("_c8")]
+
+
+@pytest.fixture(autouse=True)
+def only_the_followed_operators(monkeypatch):
+    monkeypatch.setattr(selection, "used_operators", followed)
+
+
+def followed(shapes):
+    return [OPERATORS[name] for name in FOLLOWED.split() if OPERATORS[name].used(shapes)]
 
 
 @pytest.fixture
@@ -151,7 +165,7 @@ def test_a_runtime_without_fp8_falls_back(monkeypatch):
     for name, stand_in in STAND_INS.items():
         monkeypatch.setitem(STAND_INS, name, lambda a, _, it=stand_in: it(a, Card("A3", True)))
     operators = choose_operators(SMALL_FP8, "950")
-    assert fallbacks(operators) == [name for name in C8_OPERATORS if "partial" not in name]
+    assert fallbacks(operators) == C8_OPERATORS[:-1]
     assert all("the fp8 probe failed" in reason for reason in operators.reasons.values())
 
 
@@ -171,9 +185,7 @@ def test_attention_that_counts_padding_falls_back_only_under_a_window(monkeypatc
 
 def test_too_many_experts_an_unknown_chip_or_fp8_before_950_fall_back():
     assert fallbacks(choose_operators(replace(SMALL, local_experts=1025), "A3")) == ["run_experts"]
-    assert fallbacks(choose_operators(SMALL, "310P")) == [
-        each.name for each in used_operators(SMALL)
-    ]
+    assert fallbacks(choose_operators(SMALL, "310P")) == [each.name for each in followed(SMALL)]
     assert fallbacks(choose_operators(SMALL_FP8, "A3")) == C8_OPERATORS
 
 
@@ -250,6 +262,23 @@ def test_only_layers_with_a_window_select_portably_and_each_warning_comes_once(
     assert [fallbacks(each) for each in chosen] == [["rope"], ["rope", "select_topk"]] * 2
     _, warning = warnings()
     assert "select_topk is portable" in warning and "window" in warning
+
+
+def test_a_kernel_that_fails_its_probe_gives_way_to_stock_operators(monkeypatch, warnings):
+    spoil(monkeypatch, "write_main_c8", 0, lambda *arguments: None)
+    operators = choose_operators(SMALL, "A3")
+    assert operators.chosen(WRITE_MAIN_C8) is WRITE_MAIN_C8.candidates[1]
+    (warning,) = warnings()
+    assert "write_main_c8 takes more launches: the AscendC kernel's probe failed" in warning
+
+
+def test_a_candidate_that_communicates_serves_only_after_the_ranks_agree(monkeypatch):
+    monkeypatch.setitem(vars(ROPE.candidates[0]), "communicates", True)
+    use = "rope", ROPE.view(SMALL)
+    assert Selector("A3", NPU).choose(use).reason == "the ranks have not agreed on it"
+    agreeing = Selector("A3", NPU)
+    agreeing.agree([use], None, lambda probe: [probe()])
+    assert agreeing.choose(use) == (ROPE.candidates[0], "")
 
 
 def test_a_probe_that_leaves_the_npu_dead_stops_start_up(warnings):
