@@ -39,6 +39,7 @@ C8_OPERATORS = [name for name in FOLLOWED.split() if name.endswith("_c8")]
 
 @pytest.fixture(autouse=True)
 def only_the_followed_operators(monkeypatch):
+    torch.npu.set_device(0)  # which also loads the kernels
     monkeypatch.setattr(selection, "used_operators", followed)
 
 
