@@ -17,6 +17,11 @@ if dry_npu.is_active():
     os.environ.update(dry_npu.STRICT_ENVIRONMENT)
 
 
+def pytest_configure():
+    """Tensors here are small, so OpenMP's threads would mostly spin while they wait for a core."""
+    os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+
 @pytest.hookimpl(wrapper=True)
 def pytest_collection():
     """Importing vLLM leaves little garbage, and looking for it would take a third of the time."""

@@ -152,6 +152,7 @@ def serve(model, log, engine_args, quick=True, environment=()):
     """A server from this environment, which can import the tests' probes and be asked for them."""
     path = os.pathsep.join(filter(None, [str(ROOT), os.getenv("PYTHONPATH")]))
     environment = {"PYTHONPATH": path, "VLLM_SERVER_DEV_MODE": "1", **dict(environment)}
-    environment |= quick_start() if quick else {}
-    command = [Path(sys.executable).with_name("vllm"), "serve", model, *as_flags(engine_args)]
-    return launch(command, log, environment)
+    program = [Path(sys.executable).with_name("vllm")]
+    if quick and (forking := quick_start()):
+        program, environment = [sys.executable, "-m", "tests.frugal"], environment | forking
+    return launch([*program, "serve", model, *as_flags(engine_args)], log, environment)

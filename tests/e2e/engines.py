@@ -5,29 +5,18 @@ from contextlib import contextmanager
 from unittest.mock import patch
 
 import pytest
-
-# vLLM forks its workers, so what is imported here is imported only once for all engines.
-import vllm.compilation.backends
-import vllm.model_executor.models.deepseek_mtp
-import vllm.model_executor.models.deepseek_v2
-import vllm.v1.engine.core
-import vllm.v1.executor.multiproc_executor  # noqa: F401
 from vllm import LLM
 from vllm.platforms import current_platform
 
-import vllm_ascend_sfa.runner.worker  # noqa: F401
-from tests import dry_npu
+from tests import dry_npu, frugal
 from tests.e2e.data_parallel import DataParallelLLM
 from vllm_ascend_sfa.tools.comparison import compare as comparison
 from vllm_ascend_sfa.tools.comparison.recording import make_prompts, prompt_lengths, run_engine
 from vllm_ascend_sfa.tools.reference.logprobs import Reference
 from vllm_ascend_sfa.tools.reference.precision import Precision
 
+frugal.prepare_to_fork()
 current_platform.register_triton_kernel_overrides()
-# Each worker collects garbage several times as it starts and ends, and takes seconds to go over
-# all these imports. So they are set aside, for good.
-gc.freeze()
-gc.unfreeze = lambda: None
 
 ON_CPU = current_platform.device_type == "cpu"
 TOP_K = 96
