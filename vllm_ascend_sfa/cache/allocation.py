@@ -1,6 +1,6 @@
 """Giving the layers their memory, in the form that it keeps for the engine's life."""
 
-from typing import Any
+from typing import Any, cast
 
 import torch
 from vllm.config import VllmConfig
@@ -27,7 +27,7 @@ def allocate_caches(
     pages = {}
     for name in init_kv_cache(layers, placement, device, kernel_block_sizes, config, **options):
         layer = layers[name]
-        check_last_slot(layer, config.model_config.dtype)
+        check_last_slot(layer, cast(torch.dtype, config.model_config.dtype))
         for plane, rows in zip(layer.spec.format.planes, layer.pages(), strict=True):
             pages[f"{name}:{plane.name}"] = rows
     return pages

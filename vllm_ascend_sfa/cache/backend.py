@@ -8,9 +8,10 @@ from vllm.v1.attention.backend import (
     AttentionCGSupport,
     AttentionImplBase,
     AttentionMetadataBuilder,
+    CommonAttentionMetadata,
     MultipleOf,
 )
-from vllm.v1.kv_cache_interface import KVCacheLayout
+from vllm.v1.kv_cache_interface import KVCacheLayout, KVCacheSpec
 
 from vllm_ascend_sfa.cache.spec import DEFAULT_BLOCK_SIZE
 
@@ -27,14 +28,24 @@ class SparseImpl(AttentionImplBase):
 
 class SparseBackend(AttentionBackend):
     supported_dtypes: ClassVar = [torch.bfloat16, torch.float16, torch.float32]
-    supported_kv_cache_dtypes: ClassVar = ["auto", "bfloat16", "float16", "int8", "fp8", "fp8_e4m3"]
+    # vLLM's annotation lists only its own types, and int8 is registered by this plugin.
+    supported_kv_cache_dtypes: ClassVar[list[Any]] = [
+        "auto",
+        "bfloat16",
+        "float16",
+        "int8",
+        "fp8",
+        "fp8_e4m3",
+    ]
 
     @staticmethod
     def get_impl_cls() -> type[SparseImpl]:
         return SparseImpl
 
     @staticmethod
-    def get_supported_kernel_block_sizes(kv_cache_spec: Any = None) -> list[MultipleOf]:
+    def get_supported_kernel_block_sizes(
+        kv_cache_spec: KVCacheSpec | None = None,
+    ) -> list[int | MultipleOf]:
         """Any that start-up accepts, so one block size serves the scheduler and the kernels."""
         return [MultipleOf(1)]
 
@@ -64,7 +75,10 @@ class SparseBackend(AttentionBackend):
 class SparseMetadataBuilder(AttentionMetadataBuilder):
     _cudagraph_support = AttentionCGSupport.UNIFORM_BATCH
 
-    def spreads_over_pcp(self, common: Any) -> bool:
+    def spreads_over_pcp(self, common: CommonAttentionMetadata) -> bool:
         """Whether PCP ranks hold different tokens. Decodes are copied to all of them."""
         pcp_size = self.vllm_config.parallel_config.prefill_context_parallel_size
-        return pcp_size > 1 and bool(common.is_prefilling.numpy().any())
+        if pcp_size == 1:
+            return False
+        assert common.is_prefilling is not None
+        return bool(common.is_prefilling.numpy().any())

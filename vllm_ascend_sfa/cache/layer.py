@@ -1,7 +1,7 @@
 """A paged cache that knows its own format and layout."""
 
 from types import EllipsisType
-from typing import Any, ClassVar
+from typing import ClassVar, Generic, TypeVar, cast
 
 import torch
 from torch import nn
@@ -11,6 +11,7 @@ from vllm.forward_context import get_forward_context
 from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
 from vllm.model_executor.models.utils import extract_layer_index
 from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager, SlidingWindowManager
+from vllm.v1.kv_cache_interface import KVCacheLayerConfig
 
 from vllm_ascend_sfa.cache.backend import SparseBackend
 from vllm_ascend_sfa.cache.formats import Planes
@@ -18,8 +19,12 @@ from vllm_ascend_sfa.cache.spec import SparseCacheSpec, frees_past_blocks
 from vllm_ascend_sfa.cache.spec import cache_spec as cache_spec
 from vllm_ascend_sfa.settings.additional import attention_window
 
+Step = TypeVar("Step")
 
-class CacheLayer(nn.Module, AttentionLayerBase):
+
+class CacheLayer(nn.Module, AttentionLayerBase, Generic[Step]):
+    """`Step` is the metadata that its backend builds for each step."""
+
     backend: ClassVar[type[SparseBackend]]
     row_width: ClassVar[int]
 
@@ -36,14 +41,16 @@ class CacheLayer(nn.Module, AttentionLayerBase):
         self.window = (
             attention_window(config, extract_layer_index(name)) if window is ... else window
         )
-        self.impl = self.backend.get_impl_cls()()
-        self.kv_cache: Planes = ()
+        # vLLM's annotations are narrower than its use: its own Mamba layers bind several tensors.
+        self.impl = self.backend.get_impl_cls()()  # type: ignore[assignment]
+        self.kv_cache: Planes = ()  # type: ignore[assignment]
+        # vLLM looks here for the layers that need a cache.
         config.compilation_config.static_forward_context[name] = self
 
     def get_attn_backend(self) -> type[SparseBackend]:
         return self.backend
 
-    def get_kv_cache_config(self, vllm_config: VllmConfig) -> Any:
+    def get_kv_cache_config(self, vllm_config: VllmConfig) -> KVCacheLayerConfig:
         if self.window is not None and frees_past_blocks(vllm_config):
             return SlidingWindowManager.layer_config(self.spec, sliding_window=self.window)
         return FullAttentionManager.layer_config(self.spec)
@@ -58,9 +65,9 @@ class CacheLayer(nn.Module, AttentionLayerBase):
     def pages(self) -> list[torch.Tensor]:
         return self.spec.pages(self.kv_cache)
 
-    def step_metadata(self) -> Any:
+    def step_metadata(self) -> Step | None:
         """This step's metadata, or None in the memory profile, which runs before caches exist."""
-        by_layer = get_forward_context().attn_metadata
+        by_layer = cast(dict[str, Step] | None, get_forward_context().attn_metadata)
         return by_layer[self.layer_name] if by_layer else None
 
 

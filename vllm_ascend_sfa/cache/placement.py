@@ -5,12 +5,20 @@ time. That is safe for caches cut into planes only if overlaid layers have the s
 """
 
 from collections import Counter, defaultdict
-from typing import Any
 
 from vllm.config import VllmConfig
 from vllm.model_executor.models.utils import extract_layer_index
 from vllm.v1.core.kv_cache_planning import DefaultKVCacheConfigBuilder
-from vllm.v1.kv_cache_interface import KVCacheConfig, KVCacheGroup, KVCacheTensor
+from vllm.v1.kv_cache_interface import (
+    KVCacheConfig,
+    KVCacheGroup,
+    KVCacheLayerConfig,
+    KVCacheSpec,
+    KVCacheTensor,
+    ManagerConfig,
+)
+
+_Caches = dict[str, KVCacheLayerConfig]
 
 # Each group has a block table and metadata to build in every step.
 _MOST_GROUPS_PER_WINDOW = 4
@@ -18,13 +26,13 @@ _MOST_GROUPS_PER_WINDOW = 4
 
 class CachePlanner(DefaultKVCacheConfigBuilder):
     def get_kv_cache_groups(
-        self, vllm_config: VllmConfig, layer_configs: dict[str, Any]
+        self, vllm_config: VllmConfig, layer_configs: _Caches
     ) -> list[KVCacheGroup]:
         """One group for each window, or several where it has several times the layers of another.
 
         Every block is as large as the largest group's, so groups should be about equal.
         """
-        by_window: dict[Any, dict[int, dict[str, Any]]] = defaultdict(lambda: defaultdict(dict))
+        by_window: dict[ManagerConfig, dict[int, _Caches]] = defaultdict(lambda: defaultdict(dict))
         for name, layer in layer_configs.items():
             by_window[layer.manager_config][extract_layer_index(name)][name] = layer
         fewest = min(map(len, by_window.values()))
@@ -40,7 +48,7 @@ class CachePlanner(DefaultKVCacheConfigBuilder):
         self, vllm_config: VllmConfig, kv_cache_groups: list[KVCacheGroup], num_blocks: int
     ) -> KVCacheConfig:
         """Give each format a region of its own, with room for the group that has most of it."""
-        places: Counter[Any] = Counter()
+        places: Counter[KVCacheSpec] = Counter()
         for group in kv_cache_groups:
             places |= Counter(group.kv_cache_specs.values())
         size = num_blocks * sum(spec.page_size_bytes * count for spec, count in places.items())

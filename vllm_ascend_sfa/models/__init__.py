@@ -5,14 +5,15 @@ Nothing here imports torch or vLLM, because the tools' `--help` lists the famili
 
 from importlib import import_module
 from pkgutil import iter_modules
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
 from vllm_ascend_sfa.models.spec import Family, LayerSpec, ModelSpec
 
 if TYPE_CHECKING:
+    import torch
     from vllm.config import VllmConfig
 
-__all__ = ["Family", "LayerSpec", "ModelSpec", "families", "family_of", "model_spec"]
+__all__ = ["Family", "LayerSpec", "ModelSpec", "families", "family_of", "model_dtype", "model_spec"]
 
 
 def families() -> dict[str, Family]:
@@ -28,3 +29,8 @@ def family_of(architecture: str) -> Family | None:
 def model_spec(config: "VllmConfig") -> ModelSpec:
     """The target model, also while its draft is being built."""
     return ModelSpec.of(config.model_config.hf_text_config)
+
+
+def model_dtype(config: "VllmConfig") -> "torch.dtype":
+    """vLLM's annotation still allows the flag's names, which it has resolved by now."""
+    return cast("torch.dtype", config.model_config.dtype)

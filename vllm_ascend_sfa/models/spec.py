@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 from types import SimpleNamespace
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING, Any, Self
 
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig
@@ -43,6 +43,8 @@ class ModelSpec:
     key_width: int  # of a head, without its rope part
     rope_width: int
     value_width: int
+    rope_theta: float
+    has_yarn: bool
 
     indexer_heads: int
     indexer_width: int
@@ -66,6 +68,7 @@ class ModelSpec:
     @classmethod
     def of(cls, config: "PreTrainedConfig | SimpleNamespace") -> Self:
         """From the keys of config.json, read as vLLM's model class reads them."""
+        rope = config.rope_parameters
         return cls(
             num_layers=config.num_hidden_layers,
             num_draft_layers=getattr(config, "num_nextn_predict_layers", None) or 0,
@@ -77,6 +80,8 @@ class ModelSpec:
             key_width=config.qk_nope_head_dim,
             rope_width=config.qk_rope_head_dim,
             value_width=config.v_head_dim,
+            rope_theta=rope.get("rope_theta", 10_000),
+            has_yarn=rope["rope_type"] != "default",
             indexer_heads=config.index_n_heads,
             indexer_width=config.index_head_dim,
             indexer_rope_interleaved=bool(getattr(config, "indexer_rope_interleave", False)),
@@ -94,6 +99,14 @@ class ModelSpec:
             top_groups=config.topk_group,
             renormalises_routing=bool(config.norm_topk_prob),
         )
+
+    @classmethod
+    def of_json(cls, keys: Mapping[str, Any]) -> Self:
+        """From a config.json that leaves nothing to transformers' defaults."""
+        # DeepSeek's files have the older spelling, which transformers would translate.
+        kind = "yarn" if keys.get("rope_scaling") else "default"
+        rope = {"rope_theta": keys.get("rope_theta"), "rope_type": kind}
+        return cls.of(SimpleNamespace(**{"rope_parameters": rope, **keys}))
 
     def has_experts(self, layer: int) -> bool:
         return layer >= self.first_expert_layer and layer % self.expert_layer_step == 0

@@ -11,6 +11,7 @@ from vllm_ascend_sfa.cache.layer import CacheLayer
 from vllm_ascend_sfa.device.base import Device
 from vllm_ascend_sfa.device.cpu_memory import tensor_bytes
 from vllm_ascend_sfa.errors import ConfigurationError
+from vllm_ascend_sfa.models import model_dtype, model_spec
 from vllm_ascend_sfa.ops.workspace import workspace_bytes
 from vllm_ascend_sfa.runner.model_runner import AscendSFAModelRunner
 
@@ -82,8 +83,11 @@ def _draft_sampling_bytes(runner: AscendSFAModelRunner, device: Device) -> int:
     """vLLM's profile samples one row for each request. A real step has one for each draft too."""
     config = runner.vllm_config
     rows = most_decode_tokens(config)
-    requests, model = min(config.scheduler_config.max_num_seqs, rows), config.model_config
-    hidden = torch.zeros(requests, model.get_hidden_size(), dtype=model.dtype, device=runner.device)
+    requests, width = (
+        min(config.scheduler_config.max_num_seqs, rows),
+        model_spec(config).hidden_size,
+    )
+    hidden = torch.zeros(requests, width, dtype=model_dtype(config), device=runner.device)
     return device.peak_memory(lambda: runner._dummy_sampler_run(hidden)) * rows // requests
 
 

@@ -3,12 +3,12 @@
 from vllm.config import VllmConfig
 
 from vllm_ascend_sfa.models import LayerSpec, ModelSpec, model_spec
-from vllm_ascend_sfa.settings.additional import attention_window
 from vllm_ascend_sfa.settings.formats import (
     draft_cache_format,
     indexer_cache_format,
     main_cache_format,
 )
+from vllm_ascend_sfa.settings.parsed import settings_of
 
 
 def layer_spec(config: VllmConfig, index: int) -> LayerSpec:
@@ -22,7 +22,7 @@ def layer_spec(config: VllmConfig, index: int) -> LayerSpec:
         index=index,
         is_draft=is_draft,
         topk_source=topk_source,
-        window=attention_window(config, index),
+        window=settings_of(config).window(index, config.model_config.max_model_len),
         main_format=draft_cache_format(config) if is_draft else main_cache_format(config),
         indexer_format=indexer_cache_format(config, index),
     )

@@ -59,8 +59,8 @@ def check_model(model: ModelConfig) -> None:
     file = "config.json or --hf-overrides" if model.hf_overrides else "config.json"
     check_values(vars(config), file)
     _check_routing(config, file)
-    _settle_topk_sharing(config)
     _check_length(model.max_model_len, rope_positions(config, file))
+    _settle_topk_sharing(config)
     if model.generation_config == "auto":  # vLLM would drop the model's sampling defaults
         is_present(Path(model.model, "generation_config.json"))
 

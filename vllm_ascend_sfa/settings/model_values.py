@@ -4,6 +4,8 @@ import math
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from transformers import PreTrainedConfig
+
 from vllm_ascend_sfa.cache.formats import ROPE_WIDTH
 from vllm_ascend_sfa.errors import ConfigurationError
 
@@ -95,7 +97,7 @@ def check_values(settings: Mapping[str, Any], file: str) -> None:
         _check_quantization(settings["quantization_config"], file)
 
 
-def rope_positions(config: Any, file: str = "config.json") -> int:
+def rope_positions(config: PreTrainedConfig, file: str = "config.json") -> int:
     """The length of the rope tables that vLLM builds."""
     rope = config.rope_parameters
     if not isinstance(rope, dict) or "rope_type" not in rope:
@@ -111,7 +113,7 @@ def rope_positions(config: Any, file: str = "config.json") -> int:
     return positions
 
 
-def bad_value(key: str, value: Any, wanted: str, file: str) -> ConfigurationError:
+def bad_value(key: str, value: object, wanted: str, file: str) -> ConfigurationError:
     return ConfigurationError(
         f"{key} in {file}", f"it is {value!r}, not {wanted}", "Use the published value"
     )
@@ -125,7 +127,7 @@ def _check_ranges(
             raise bad_value(prefix + key, settings[key], str(valid), file)
 
 
-def _check_rope(rope: Any, name: str, file: str) -> None:
+def _check_rope(rope: object, name: str, file: str) -> None:
     if not isinstance(rope, dict):
         raise bad_value(name, rope, "an object", file)
     type_key = "rope_type" if "rope_type" in rope else "type"
@@ -142,7 +144,7 @@ def _check_rope(rope: Any, name: str, file: str) -> None:
             raise bad_value(f"{name}.beta_slow", slow, f"at most beta_fast, {fast}", file)
 
 
-def _check_quantization(quantization: Any, file: str) -> None:
+def _check_quantization(quantization: object, file: str) -> None:
     if not isinstance(quantization, dict):
         raise bad_value("quantization_config", quantization, "an object", file)
     for key, kind, name in (

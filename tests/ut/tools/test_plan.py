@@ -98,7 +98,7 @@ def test_what_does_not_fit_still_gets_its_table(plan, tiny, flags, message):
 
 def test_the_table_has_every_stage_the_draft_windows_and_the_options(plan, tiny):
     (tiny / "config.json").write_text(json.dumps(TinyModel(mtp=True, num_layers=4).config))
-    keys = {"max_attention_window": [0, 256], "enable_sparse_li_c8": True, "enable_mlapo": True}
+    keys = {"max_attention_window": [0, 256], "enable_sparse_li_c8": True, "enable_kv_nz": True}
     draft = {"method": "mtp", "num_speculative_tokens": 1, "kv_cache_dtype": "int8"}
     flags = ("--additional-config", json.dumps(keys), "--speculative-config", json.dumps(draft))
     status, table, _ = plan(tiny, *SMALL, "-pp", 2, *flags, "--card", "A2:32GB")
@@ -114,7 +114,7 @@ def test_the_table_has_every_stage_the_draft_windows_and_the_options(plan, tiny)
         f"bytes per token {2 * 1152 + 656 + 3 * 130:,} on a rank of the stage with most",
         "graph mode FULL_DECODE_ONLY, for steps of up to 8 tokens",
         "translated enable_sparse_li_c8=true to --attention-config.indexer_kv_dtype int8",
-        "ignored enable_mlapo",
+        "ignored enable_kv_nz",
         "result FITS",
     } <= set(lines)
     assert any("would run select_topk_c8" in line and "window" in line for line in lines)

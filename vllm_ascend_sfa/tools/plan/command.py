@@ -5,7 +5,7 @@ import json
 import os
 import sys
 from contextlib import redirect_stdout
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from vllm_ascend_sfa.discovery import DEVICE_VARIABLE, PLUGIN_NAME
 from vllm_ascend_sfa.errors import ConfigurationError
@@ -21,7 +21,7 @@ _MOST_CARDS = 4096
 class _Outcome(NamedTuple):
     status: int
     text: str
-    data: dict[str, Any]
+    data: dict[str, object]
 
 
 def main(arguments: list[str]) -> int:

@@ -4,7 +4,6 @@ Its own checks are called wherever they can be reached without starting anything
 """
 
 from argparse import Namespace
-from typing import Any
 
 from vllm import envs
 from vllm.config import ParallelConfig, VllmConfig
@@ -16,7 +15,7 @@ from vllm.utils.hashing import get_hash_fn_by_name
 from vllm.v1.core.kv_cache_coordinator import _validate_prefix_cache_retention_interval
 from vllm.v1.core.kv_cache_planning import get_global_kv_cache_groups
 from vllm.v1.core.kv_cache_utils import resolve_kv_cache_block_sizes
-from vllm.v1.kv_cache_interface import KVCacheConfig
+from vllm.v1.kv_cache_interface import KVCacheConfig, KVCacheLayerConfig
 from vllm.v1.worker.gpu.pcp_manager import PCPManager
 
 from vllm_ascend_sfa.errors import ConfigurationError
@@ -97,7 +96,7 @@ def _api_servers(parsed: Namespace, parallel: ParallelConfig) -> int:
 def check_workers(config: VllmConfig) -> None:
     parallel, draft = config.parallel_config, config.speculative_config
     PCPManager.validate_config(config, supports_mm_inputs=False)
-    for loading in filter(None, (config.load_config, draft and draft.draft_load_config)):
+    for loading in filter(None, (config.load_config, draft.draft_load_config if draft else None)):
         get_model_loader(loading)
     engines = 1 if parallel.data_parallel_external_lb else parallel.data_parallel_size_local
     for option, listed in (
@@ -109,7 +108,7 @@ def check_workers(config: VllmConfig) -> None:
             raise ConfigurationError(option, cause, "Give one for each rank")
 
 
-def check_scheduler(config: VllmConfig, layers: list[dict[str, Any]]) -> None:
+def check_scheduler(config: VllmConfig, layers: list[dict[str, KVCacheLayerConfig]]) -> None:
     """The rules for prefix caching, which depend on the cache groups but not on their size."""
     groups = get_global_kv_cache_groups(config, layers)
     caches = KVCacheConfig(num_blocks=1, kv_cache_tensors=[], kv_cache_groups=groups)

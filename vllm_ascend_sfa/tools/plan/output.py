@@ -2,7 +2,6 @@
 
 import shlex
 from collections.abc import Sequence
-from typing import Any
 
 from vllm_ascend_sfa.runner.report import (
     cache_bytes_per_token,
@@ -11,7 +10,7 @@ from vllm_ascend_sfa.runner.report import (
     describe_weights,
     table_rows,
 )
-from vllm_ascend_sfa.settings.record import option_record
+from vllm_ascend_sfa.settings.parsed import settings_of
 from vllm_ascend_sfa.tools.comparison.report import format_table
 from vllm_ascend_sfa.tools.plan.sizing import Plan
 
@@ -22,7 +21,7 @@ _ACCURACY = (
 _MOST_RANKED = 10
 
 
-def ranked_as_json(plan: Plan) -> dict[str, Any]:
+def ranked_as_json(plan: Plan) -> dict[str, object]:
     return {
         "command": serve_line(plan),
         "layout": describe_layout(plan.config),
@@ -34,15 +33,15 @@ def ranked_as_json(plan: Plan) -> dict[str, Any]:
     }
 
 
-def as_json(plan: Plan) -> dict[str, Any]:
-    record = option_record(plan.config.model_config)
+def as_json(plan: Plan) -> dict[str, object]:
+    settings = settings_of(plan.config)
     return ranked_as_json(plan) | {
         "max_model_len": plan.config.model_config.max_model_len,
         "longest_context": plan.longest_context,
         "error": plan.shortage,
-        "translated": record.translated,
-        "ignored": record.ignored,
-        "notes": record.notices,
+        "translated": list(settings.translated),
+        "ignored": list(settings.ignored),
+        "notes": list(settings.notices),
     }
 
 

@@ -22,7 +22,7 @@ class _ServeParser(FlexibleArgumentParser):
 
 
 @cache
-def _parser() -> _ServeParser:
+def _parser() -> FlexibleArgumentParser:
     return cli_args.make_arg_parser(_ServeParser(add_help=False))
 
 
@@ -43,7 +43,7 @@ def engine_config(arguments: Sequence[str]) -> VllmConfig:
     # A reasoning parser looks up its markers in the tokenizer, which a plan does without.
     parsed.skip_tokenizer_init, parsed.tokenizer = True, None
     parsed.reasoning_parser, parsed.reasoning_config = "", None
-    # Both architectures are built in, so a folder's own code need not be there, and is not run.
+    # vLLM has every family built in, so a folder's own code need not be there, and is not run.
     parsed.trust_remote_code = False
     engine_args = AsyncEngineArgs.from_cli_args(parsed)
     is_headless = parsed.headless or (

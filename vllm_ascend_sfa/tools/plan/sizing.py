@@ -3,6 +3,7 @@
 from bisect import bisect_left
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from copy import copy
 from functools import cached_property
 
 import torch
@@ -19,7 +20,7 @@ from vllm_ascend_sfa.runner.memory import MemoryProfile, cache_memory, complete_
 from vllm_ascend_sfa.runner.report import cache_bytes_per_token, summarise_caches
 from vllm_ascend_sfa.settings.layers import layer_specs
 from vllm_ascend_sfa.settings.model_values import rope_positions
-from vllm_ascend_sfa.settings.record import option_record
+from vllm_ascend_sfa.settings.parsed import add_notice
 from vllm_ascend_sfa.tools.plan.card import Card
 from vllm_ascend_sfa.tools.plan.estimates import activation_bytes, buffer_bytes, sampling_bytes
 from vllm_ascend_sfa.tools.plan.late_checks import check_scheduler, check_workers
@@ -107,8 +108,8 @@ def _check_for_card(config: VllmConfig, card: Card) -> None:
             if reason := unsupported((operator.name, operator.view(shapes)), card.chip):
                 by_reason.setdefault(reason, {})[operator.name] = None
     for reason, names in by_reason.items():
-        option_record(config.model_config).notice(
-            f"The slower, portable operators would run {', '.join(names)}: {reason}."
+        add_notice(
+            config, f"The slower, portable operators would run {', '.join(names)}: {reason}."
         )
 
 
@@ -147,19 +148,18 @@ def _capacity(config: VllmConfig, card: Card | None, stages: list[Stage]) -> int
 def _longest_context(config: VllmConfig, card: Card | None, stages: list[Stage]) -> int:
     """The greatest --max-model-len that starts. The workspace grows with it, so each is tried."""
     model = config.model_config
-    settings = model.max_model_len, model.original_max_model_len
 
     def is_too_long(length: int) -> bool:
-        model.max_model_len = model.original_max_model_len = length
+        trial = copy(config)
+        trial.model_config = copy(model)
+        trial.model_config.max_model_len = trial.model_config.original_max_model_len = length
         try:
-            _capacity(config, card, stages)
+            _capacity(trial, card, stages)
         except ValueError:
             return True
         return False
 
-    limit = max(model.get_and_verify_max_len(None), model.max_model_len)
-    limit = min(limit, rope_positions(model.hf_text_config))
-    try:
-        return bisect_left(range(1, limit + 1), True, key=is_too_long)
-    finally:
-        model.max_model_len, model.original_max_model_len = settings
+    # None asks for the model's own limit, though vLLM's annotation leaves it out.
+    own_limit = model.get_and_verify_max_len(None)  # type: ignore[arg-type]
+    limit = min(max(own_limit, model.max_model_len), rope_positions(model.hf_text_config))
+    return bisect_left(range(1, limit + 1), True, key=is_too_long)

@@ -1,13 +1,14 @@
 """The engine's own model, built on the meta device for the first rank of each pipeline stage."""
 
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from vllm.config import VllmConfig, set_current_vllm_config
 from vllm.distributed.parallel_state import single_pp_stage
 from vllm.model_executor.model_loader.utils import initialize_model
 from vllm.utils.torch_utils import set_default_torch_dtype
+from vllm.v1.kv_cache_interface import KVCacheLayerConfig
 from vllm.v1.worker.gpu.attn_utils import get_kv_cache_layer_configs
 from vllm.v1.worker.gpu.spec_decode.eagle.utils import load_eagle_model
 
@@ -15,6 +16,7 @@ from vllm_ascend_sfa.cache.layer import CacheLayer
 from vllm_ascend_sfa.checkpoint.checkpoint import Checkpoint
 from vllm_ascend_sfa.checkpoint.loader import keeps_draft_head
 from vllm_ascend_sfa.layers import register_layers
+from vllm_ascend_sfa.models import model_dtype, model_spec
 from vllm_ascend_sfa.runner.memory import weight_bytes
 from vllm_ascend_sfa.runner.shims import planning_shims
 
@@ -22,7 +24,7 @@ from vllm_ascend_sfa.runner.shims import planning_shims
 class Stage(NamedTuple):
     weight_bytes: int
     caches: list[CacheLayer]
-    cache_configs: dict[str, Any]
+    cache_configs: dict[str, KVCacheLayerConfig]
 
 
 @dataclass
@@ -72,7 +74,7 @@ def _build_stage(config: VllmConfig, stage: int) -> Stage:
     with (
         planning_shims(groups),
         set_current_vllm_config(config),
-        set_default_torch_dtype(config.model_config.dtype),
+        set_default_torch_dtype(model_dtype(config)),
         torch.device("meta"),
     ):
         models = [initialize_model(config)]
@@ -82,14 +84,15 @@ def _build_stage(config: VllmConfig, stage: int) -> Stage:
         return Stage(weight_bytes(models), caches, get_kv_cache_layer_configs(config))
 
 
-def _build_draft(config: VllmConfig, target: Any) -> list[torch.nn.Module]:
+def _build_draft(config: VllmConfig, target: torch.nn.Module) -> list[torch.nn.Module]:
     """The draft, and modules as large as the tensors that the loader would add to it."""
     with single_pp_stage():
         modules = [load_eagle_model(target, config)]
-    checkpoint = config.quant_config.checkpoint if config.quant_config else Checkpoint()
+    checkpoint = getattr(config.quant_config, "checkpoint", Checkpoint())
     model = config.model_config.hf_text_config
     if keeps_draft_head(checkpoint, model):
-        modules.append(torch.nn.Embedding(*target.lm_head.weight.shape))
+        modules.append(torch.nn.Embedding(*target.get_parameter("lm_head.weight").shape))
     if checkpoint.has_rotation:
-        modules.append(torch.nn.Linear(model.hidden_size, model.hidden_size, bias=False))
+        width = model_spec(config).hidden_size
+        modules.append(torch.nn.Linear(width, width, bias=False))
     return modules

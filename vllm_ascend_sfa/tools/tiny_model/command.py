@@ -4,8 +4,9 @@ import argparse
 import sys
 from pathlib import Path
 
+from vllm_ascend_sfa.models import families
 from vllm_ascend_sfa.tools.tiny_model.lookup import LookupModel, make_questions
-from vllm_ascend_sfa.tools.tiny_model.model import ARCHITECTURES, TinyModel
+from vllm_ascend_sfa.tools.tiny_model.model import TinyModel
 
 SUMMARY = "write a small checkpoint that follows links through a list, for `vllm serve`"
 
@@ -17,8 +18,8 @@ def main(arguments: list[str]) -> int:
     )
     parser.add_argument(
         "--architecture",
-        choices=ARCHITECTURES,
-        default=ARCHITECTURES[0],
+        choices=list(families()),
+        default=TinyModel.architecture,
         help="default: %(default)s",
     )
     parser.add_argument(

@@ -12,10 +12,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+from vllm_ascend_sfa.models import ModelSpec
 from vllm_ascend_sfa.tools.tiny_model.model import TinyModel, save_model
 from vllm_ascend_sfa.tools.tiny_model.tokenizer import VOCAB_SIZE, build_tokenizer
+
+if TYPE_CHECKING:
+    from tokenizers import Tokenizer
 
 NUMBERS = range(100, 1000)
 # A link is two tokens: one of each half.
@@ -45,8 +49,7 @@ class LookupModel:
         """Save weights, config and tokenizer in a new or empty directory, or over a tiny model."""
         from vllm_ascend_sfa.tools.tiny_model.lookup_weights import lookup_weights
 
-        indexers = TinyModel(self.architecture).indexer_layers
-        weights = lookup_weights(self.config, indexers, NUMBERS)
+        weights = lookup_weights(ModelSpec.of_json(self.config), NUMBERS)
         return save_model(directory, self, weights, added_tokens=_NUMBER_TOKENS)
 
 
@@ -102,5 +105,5 @@ def score(questions: Sequence[Question], answers: Sequence[Sequence[int]]) -> fl
 
 
 @cache
-def _tokenizer() -> Any:
+def _tokenizer() -> "Tokenizer":
     return build_tokenizer(_NUMBER_TOKENS)

@@ -7,13 +7,12 @@ steps sees only what its indexer selects. All other tensors stay random, and add
 """
 
 import math
-from collections.abc import Sequence
-from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from vllm_ascend_sfa.models import ModelSpec
 from vllm_ascend_sfa.tools.tiny_model.random_weights import random_weights, round_to_16_bits
 
 Weights = dict[str, Tensor]
@@ -40,35 +39,33 @@ _POSITION_FREQUENCIES = 16
 _LOGITS_PER_FREQUENCY = 16.0
 
 
-def lookup_weights(
-    config: dict[str, Any], indexer_layers: Sequence[int], numbers: range
-) -> Weights:
+def lookup_weights(model: ModelSpec, numbers: range) -> Weights:
     """The vocabulary must end with `numbers` twice: as the sources of links, then as targets."""
-    hidden, draft = config["hidden_size"], config["num_hidden_layers"]
-    selecting_layer = max(layer for layer in indexer_layers if layer <= _LOOKUP_LAYER)
+    hidden, draft = model.hidden_size, model.num_layers
+    selecting_layer = model.topk_source(_LOOKUP_LAYER)
     parts = [
-        ("", _embedding_and_head(config, numbers)),
-        ("model.layers.0.", _inputs(config, codes=1)),
-        ("model.layers.0.self_attn.", _copy_previous(config)),
-        ("model.layers.0.self_attn.indexer.", _select_recent(config)),
+        ("", _embedding_and_head(model, numbers)),
+        ("model.layers.0.", _inputs(model, codes=1)),
+        ("model.layers.0.self_attn.", _copy_previous(model)),
+        ("model.layers.0.self_attn.indexer.", _select_recent(model)),
         (f"model.layers.{draft}.", _draft_ends(hidden)),
     ]
     for selects, attends in ((selecting_layer, _LOOKUP_LAYER), (draft, draft)):
         parts += [
-            (f"model.layers.{selects}.", _inputs(config, codes=2)),
-            (f"model.layers.{selects}.self_attn.indexer.", _select_link(config)),
-            (f"model.layers.{attends}.", _inputs(config, codes=2)),
-            (f"model.layers.{attends}.self_attn.", _follow_link(config)),
+            (f"model.layers.{selects}.", _inputs(model, codes=2)),
+            (f"model.layers.{selects}.self_attn.indexer.", _select_link(model)),
+            (f"model.layers.{attends}.", _inputs(model, codes=2)),
+            (f"model.layers.{attends}.self_attn.", _follow_link(model)),
         ]
-    return random_weights(config, indexer_layers, seed=0) | {
+    return random_weights(model, seed=0) | {
         prefix + name: round_to_16_bits(tensor)
         for prefix, part in parts
         for name, tensor in part.items()
     }
 
 
-def _embedding_and_head(config: dict[str, Any], numbers: range) -> Weights:
-    vocabulary, hidden = config["vocab_size"], config["hidden_size"]
+def _embedding_and_head(model: ModelSpec, numbers: range) -> Weights:
+    vocabulary, hidden = model.vocab_size, model.hidden_size
     targets = slice(vocabulary - len(numbers), None)
     # Text counts as the number 0, so that every token has the same norm.
     codes = _encode(torch.tensor([0] * (vocabulary - 2 * len(numbers)) + [*numbers, *numbers]))
@@ -95,10 +92,10 @@ def _unit_norm(width: int, codes: int) -> Tensor:
     return torch.full((width,), math.sqrt((2 + codes * _SYMBOLS) / width))
 
 
-def _inputs(config: dict[str, Any], codes: int) -> Weights:
+def _inputs(model: ModelSpec, codes: int) -> Weights:
     """Passes the features on to both latents, and gives every key the same vector to rotate."""
-    hidden, q_rank, kv_rank = config["hidden_size"], config["q_lora_rank"], config["kv_lora_rank"]
-    rope = torch.zeros(config["qk_rope_head_dim"], hidden)
+    hidden, q_rank, kv_rank = model.hidden_size, model.query_rank, model.latent_width
+    rope = torch.zeros(model.rope_width, hidden)
     rope[0::2, _ONE] = 1
     return {
         "input_layernorm.weight": _unit_norm(hidden, codes),
@@ -109,21 +106,20 @@ def _inputs(config: dict[str, Any], codes: int) -> Weights:
     }
 
 
-def _copy_previous(config: dict[str, Any]) -> Weights:
-    nope, rope = config["qk_nope_head_dim"], config["qk_rope_head_dim"]
-    theta = config.get("rope_parameters", config)["rope_theta"]
+def _copy_previous(model: ModelSpec) -> Weights:
+    nope, rope = model.key_width, model.rope_width
     # The query starts one step behind. YaRN changes only rotations too slow for that to matter.
-    step = theta ** (-2 * torch.arange(_POSITION_FREQUENCIES) / rope)
+    step = model.rope_theta ** (-2 * torch.arange(_POSITION_FREQUENCIES) / rope)
     behind = torch.stack([step.cos(), -step.sin()], 1).flatten()
-    query = torch.zeros(nope + rope, config["q_lora_rank"])
+    query = torch.zeros(nope + rope, model.query_rank)
     query[nope : nope + len(behind), _ONE] = _LOGITS_PER_FREQUENCY * behind
-    return _attention(config, query, torch.zeros(nope, config["kv_lora_rank"]), _PREVIOUS)
+    return _attention(model, query, torch.zeros(nope, model.latent_width), _PREVIOUS)
 
 
-def _follow_link(config: dict[str, Any]) -> Weights:
-    nope, rope = config["qk_nope_head_dim"], config["qk_rope_head_dim"]
-    query = _LOGITS_PER_SYMBOL * _link_query(nope + rope, config["q_lora_rank"])
-    return _attention(config, query, _link_key(nope, config["kv_lora_rank"]), _FOUND)
+def _follow_link(model: ModelSpec) -> Weights:
+    nope, rope = model.key_width, model.rope_width
+    query = _LOGITS_PER_SYMBOL * _link_query(nope + rope, model.query_rank)
+    return _attention(model, query, _link_key(nope, model.latent_width), _FOUND)
 
 
 def _link_query(width: int, inputs: int) -> Tensor:
@@ -140,11 +136,11 @@ def _link_key(width: int, inputs: int) -> Tensor:
     return key
 
 
-def _attention(config: dict[str, Any], query: Tensor, key: Tensor, into: slice) -> Weights:
+def _attention(model: ModelSpec, query: Tensor, key: Tensor, into: slice) -> Weights:
     """All heads attend alike, and each copies its share of the number that it finds."""
-    heads, width = config["num_attention_heads"], config["v_head_dim"]
-    value = torch.eye(width, config["kv_lora_rank"])
-    output = torch.zeros(config["hidden_size"], heads, width)
+    heads, width = model.heads, model.value_width
+    value = torch.eye(width, model.latent_width)
+    output = torch.zeros(model.hidden_size, heads, width)
     places = torch.arange(_CODE)
     output[into.start + places, places % heads, _OWN.start + places] = _AMPLITUDE
     return {
@@ -154,29 +150,29 @@ def _attention(config: dict[str, Any], query: Tensor, key: Tensor, into: slice) 
     }
 
 
-def _select_recent(config: dict[str, Any]) -> Weights:
+def _select_recent(model: ModelSpec) -> Weights:
     """A vector agrees best with its own rotation where the angle is smallest."""
-    width = config["index_head_dim"]
-    rotated = (torch.arange(width) < config["qk_rope_head_dim"]).float()
-    query = torch.zeros(width, config["q_lora_rank"])
+    width = model.indexer_width
+    rotated = (torch.arange(width) < model.rope_width).float()
+    query = torch.zeros(width, model.query_rank)
     query[:, _ONE] = rotated
-    return _indexer(config, query) | {"k_norm.weight": torch.zeros(width), "k_norm.bias": rotated}
+    return _indexer(model, query) | {"k_norm.weight": torch.zeros(width), "k_norm.bias": rotated}
 
 
-def _select_link(config: dict[str, Any]) -> Weights:
-    width, rope = config["index_head_dim"], config["qk_rope_head_dim"]
+def _select_link(model: ModelSpec) -> Weights:
+    width, rope = model.indexer_width, model.rope_width
     # The first values of an indexer vector are rotated, so the features go after them.
-    query = _link_query(width, config["q_lora_rank"]).roll(rope, 0)
-    return _indexer(config, query) | {
-        "wk.weight": _link_key(width, config["hidden_size"]).roll(rope, 0),
+    query = _link_query(width, model.query_rank).roll(rope, 0)
+    return _indexer(model, query) | {
+        "wk.weight": _link_key(width, model.hidden_size).roll(rope, 0),
         "k_norm.weight": torch.ones(width),
         "k_norm.bias": torch.zeros(width),
     }
 
 
-def _indexer(config: dict[str, Any], query: Tensor) -> Weights:
-    heads = config["index_n_heads"]
-    head_weights = torch.zeros(heads, config["hidden_size"])
+def _indexer(model: ModelSpec, query: Tensor) -> Weights:
+    heads = model.indexer_heads
+    head_weights = torch.zeros(heads, model.hidden_size)
     head_weights[:, _ONE] = 1
     return {"wq_b.weight": query.repeat(heads, 1), "weights_proj.weight": head_weights}
 

@@ -4,8 +4,7 @@ import json
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from types import SimpleNamespace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from vllm_ascend_sfa.models import ModelSpec, families
 from vllm_ascend_sfa.tools.tiny_model.tokenizer import (
@@ -14,6 +13,11 @@ from vllm_ascend_sfa.tools.tiny_model.tokenizer import (
     VOCAB_SIZE,
     write_tokenizer,
 )
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from vllm_ascend_sfa.tools.tiny_model.lookup import LookupModel
 
 _MARKER_FILE = "tiny_model.json"
 # transformers has no MTP layer and warns of its weights. It reads only model.safetensors, while
@@ -110,40 +114,30 @@ class TinyModel:
         config |= {key: value for key, value in chosen.items() if value is not None}
         if "index_topk_freq" in config:
             # vLLM reads the frequency and offset; transformers reads this list.
-            model = ModelSpec.of(SimpleNamespace(**config))
+            model = ModelSpec.of_json(config)
             config["indexer_types"] = [
                 "full" if model.has_indexer(layer) else "shared"
                 for layer in range(model.num_layers)
             ]
         return config
 
-    @property
-    def indexer_layers(self) -> tuple[int, ...]:
-        """The layers that compute their own top-k."""
-        config = self.config
-        kinds = config.get("indexer_types", ["full"] * config["num_hidden_layers"])
-        return tuple(layer for layer, kind in enumerate(kinds) if kind == "full")
-
     def write(self, directory: str | Path) -> Path:
         """Save weights, config and tokenizer in a new or empty directory, or over a tiny model."""
         from vllm_ascend_sfa.tools.tiny_model.random_weights import random_weights
 
-        config = self.config
-        every_layer = range(config["num_hidden_layers"])
-        indexers = every_layer if self.ship_unused_indexers else self.indexer_layers
-        weights = random_weights(config, indexers, self.seed)
+        model = ModelSpec.of_json(self.config)
+        weights = random_weights(model, self.seed, self.ship_unused_indexers)
         return save_model(directory, self, weights, ship_mtp_head=self.ship_mtp_head)
 
 
 def save_model(
     directory: str | Path,
-    recipe: Any,
-    weights: dict[str, Any],
+    recipe: "TinyModel | LookupModel",
+    weights: dict[str, "Tensor"],
     *,
     added_tokens: Sequence[str] = (),
     ship_mtp_head: bool = True,
 ) -> Path:
-    """`recipe` is a dataclass with a `config`."""
     from safetensors.torch import save_file
 
     directory, config = Path(directory), recipe.config

@@ -1,12 +1,14 @@
 """Seeded random tensors, sized so that faults show in the logprobs and rounding does not."""
 
 import zlib
-from collections.abc import Collection, Iterator
-from typing import Any, NamedTuple
+from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
+
+from vllm_ascend_sfa.models import ModelSpec
 
 # With random weights a draft cannot know what the target's layers add to the embedding. At this
 # size of the embedding it is right about half the time.
@@ -21,19 +23,17 @@ class _Tensor(NamedTuple):
     mean: float = 0.0
 
 
-def random_weights(
-    config: dict[str, Any], indexer_layers: Collection[int], seed: int
-) -> dict[str, Tensor]:
+def random_weights(model: ModelSpec, seed: int, unused_indexers: bool = False) -> dict[str, Tensor]:
     """Every tensor of the target and the draft, but for the draft's head and embedding."""
     weights = {}
-    for name, shape, std, mean in _tensors(config, indexer_layers):
+    for name, shape, std, mean in _tensors(model, unused_indexers):
         # A stream per name keeps each tensor independent of which others exist.
         generator = np.random.default_rng([seed, zlib.crc32(name.encode())])
         values = torch.from_numpy(generator.standard_normal(shape, dtype=np.float32))
         rounded = round_to_16_bits(values * std + mean)
         weights[name] = rounded.float() if name.endswith("correction_bias") else rounded
-    if config["num_nextn_predict_layers"]:
-        draft = f"model.layers.{config['num_hidden_layers']}"
+    if model.num_draft_layers:
+        draft = f"model.layers.{model.num_layers}"
         # The embedding passes through at its size in the target, and meets a similar final norm.
         join, norm = f"{draft}.eh_proj.weight", f"{draft}.shared_head.norm.weight"
         weights[join].diagonal().add_(_MTP_EMBEDDING_STD / weights[f"{draft}.enorm.weight"])
@@ -47,25 +47,24 @@ def round_to_16_bits(values: Tensor) -> Tensor:
     return values.half().bfloat16()
 
 
-def _tensors(config: dict[str, Any], indexer_layers: Collection[int]) -> Iterator[_Tensor]:
-    hidden, vocabulary = config["hidden_size"], config["vocab_size"]
-    drafts = config["num_nextn_predict_layers"]
+def _tensors(model: ModelSpec, unused_indexers: bool) -> Iterator[_Tensor]:
+    hidden, vocabulary = model.hidden_size, model.vocab_size
+    drafts = model.num_draft_layers
     embedding_std, dense_gain = (_MTP_EMBEDDING_STD, _MTP_DENSE_GAIN) if drafts else (1, 1)
     yield _Tensor("model.embed_tokens.weight", (vocabulary, hidden), embedding_std)
-    for layer in range(config["num_hidden_layers"] + drafts):
+    for layer in range(model.num_layers + drafts):
         prefix = f"model.layers.{layer}"
-        is_draft = layer == config["num_hidden_layers"]
-        if is_draft:
+        if layer == model.num_layers:
             yield from _draft_ends(prefix, hidden)
         yield _norm(f"{prefix}.input_layernorm", hidden)
-        yield from _attention(f"{prefix}.self_attn", config)
-        if is_draft or layer in indexer_layers:
-            yield from _indexer(f"{prefix}.self_attn.indexer", config)
+        yield from _attention(f"{prefix}.self_attn", model)
+        if unused_indexers or model.has_indexer(layer):
+            yield from _indexer(f"{prefix}.self_attn.indexer", model)
         yield _norm(f"{prefix}.post_attention_layernorm", hidden)
-        if layer < config["first_k_dense_replace"]:
-            yield from _mlp(f"{prefix}.mlp", hidden, config["intermediate_size"], dense_gain)
+        if model.has_experts(layer):
+            yield from _moe(f"{prefix}.mlp", model, dense_gain)
         else:
-            yield from _moe(f"{prefix}.mlp", config, dense_gain)
+            yield from _mlp(f"{prefix}.mlp", hidden, model.dense_width, dense_gain)
     yield _norm("model.norm", hidden)
     yield _linear("lm_head", hidden, vocabulary, gain=2.0)
 
@@ -79,13 +78,13 @@ def _norm(name: str, width: int) -> _Tensor:
     return _Tensor(f"{name}.weight", (width,), std=0.2, mean=1.0)
 
 
-def _attention(prefix: str, config: dict[str, Any]) -> Iterator[_Tensor]:
-    hidden, heads = config["hidden_size"], config["num_attention_heads"]
-    q_rank, kv_rank = config["q_lora_rank"], config["kv_lora_rank"]
-    nope, rope, value = config["qk_nope_head_dim"], config["qk_rope_head_dim"], config["v_head_dim"]
+def _attention(prefix: str, model: ModelSpec) -> Iterator[_Tensor]:
+    hidden, heads = model.hidden_size, model.heads
+    q_rank, kv_rank = model.query_rank, model.latent_width
+    nope, rope, value = model.key_width, model.rope_width, model.value_width
     # Attention logits get a deviation near 1.5 (YaRN multiplies them by 1.87). Flatter attention
     # would hide a RoPE fault, and sharper attention would amplify rounding from layer to layer.
-    query_gain = 0.75 if "rope_scaling" in config else 1.4
+    query_gain = 0.75 if model.has_yarn else 1.4
     yield _linear(f"{prefix}.q_a_proj", hidden, q_rank)
     yield _norm(f"{prefix}.q_a_layernorm", q_rank)
     yield _linear(f"{prefix}.q_b_proj", q_rank, heads * (nope + rope), gain=query_gain)
@@ -96,9 +95,9 @@ def _attention(prefix: str, config: dict[str, Any]) -> Iterator[_Tensor]:
     yield _linear(f"{prefix}.o_proj", heads * value, hidden, gain=0.4)
 
 
-def _indexer(prefix: str, config: dict[str, Any]) -> Iterator[_Tensor]:
-    hidden, heads, width = config["hidden_size"], config["index_n_heads"], config["index_head_dim"]
-    yield _linear(f"{prefix}.wq_b", config["q_lora_rank"], heads * width)
+def _indexer(prefix: str, model: ModelSpec) -> Iterator[_Tensor]:
+    hidden, heads, width = model.hidden_size, model.indexer_heads, model.indexer_width
+    yield _linear(f"{prefix}.wq_b", model.query_rank, heads * width)
     yield _linear(f"{prefix}.wk", hidden, width)
     yield _norm(f"{prefix}.k_norm", width)
     yield _Tensor(f"{prefix}.k_norm.bias", (width,), std=0.2)
@@ -111,9 +110,9 @@ def _mlp(prefix: str, hidden: int, width: int, gain: float = 1.0) -> Iterator[_T
     yield _linear(f"{prefix}.down_proj", width, hidden, gain)
 
 
-def _moe(prefix: str, config: dict[str, Any], dense_gain: float) -> Iterator[_Tensor]:
-    hidden, width = config["hidden_size"], config["moe_intermediate_size"]
-    experts = config["n_routed_experts"]
+def _moe(prefix: str, model: ModelSpec, dense_gain: float) -> Iterator[_Tensor]:
+    hidden, width = model.hidden_size, model.expert_width
+    experts = model.num_experts
     yield _linear(f"{prefix}.gate", hidden, experts)
     yield _Tensor(f"{prefix}.gate.e_score_correction_bias", (experts,), std=0.1)
     # Small, so that an expert swapped by rounding does not drown the errors of attention.

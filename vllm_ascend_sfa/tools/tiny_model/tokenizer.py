@@ -4,7 +4,10 @@ import itertools
 import json
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from tokenizers import Tokenizer
 
 VOCAB_SIZE = 512
 BOS_TOKEN_ID = 0
@@ -29,7 +32,7 @@ _CHAT_TEMPLATE = (
 )
 
 
-def build_tokenizer(added_tokens: Sequence[str] = ()) -> Any:
+def build_tokenizer(added_tokens: Sequence[str] = ()) -> "Tokenizer":
     """It gives text to every one of `VOCAB_SIZE` ids. `added_tokens` get the ids after those."""
     from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 

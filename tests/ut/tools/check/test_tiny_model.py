@@ -3,6 +3,7 @@ import torch
 from safetensors.torch import load_file
 from transformers import AutoTokenizer, GlmMoeDsaConfig
 
+from vllm_ascend_sfa.models import ModelSpec
 from vllm_ascend_sfa.tools.tiny_model.model import TinyModel
 
 
@@ -55,7 +56,7 @@ def test_the_sharing_schedule_is_the_one_that_transformers_derives():
     model = TinyModel("glm_moe_dsa", num_layers=8, index_topk_freq=4, index_skip_topk_offset=3)
     derived = GlmMoeDsaConfig(num_hidden_layers=8, index_topk_freq=4, index_skip_topk_offset=3)
     assert model.config["indexer_types"] == derived.indexer_types
-    assert model.indexer_layers == (0, 1, 2, 6)
+    assert ModelSpec.of(derived).reusing_layers == {3, 4, 5, 7}
 
 
 @pytest.mark.parametrize(
