@@ -1,6 +1,5 @@
 """A paged cache that knows its own format and layout."""
 
-from types import EllipsisType
 from typing import ClassVar, Generic, TypeVar, cast
 
 import torch
@@ -9,7 +8,6 @@ from vllm.config import VllmConfig
 from vllm.distributed.parallel_state import get_pcp_group
 from vllm.forward_context import get_forward_context
 from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
-from vllm.model_executor.models.utils import extract_layer_index
 from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager, SlidingWindowManager
 from vllm.v1.kv_cache_interface import KVCacheLayerConfig
 
@@ -17,7 +15,6 @@ from vllm_ascend_sfa.cache.backend import SparseBackend
 from vllm_ascend_sfa.cache.formats import Planes
 from vllm_ascend_sfa.cache.spec import SparseCacheSpec, frees_past_blocks
 from vllm_ascend_sfa.cache.spec import cache_spec as cache_spec
-from vllm_ascend_sfa.settings.additional import attention_window
 
 Step = TypeVar("Step")
 
@@ -29,18 +26,12 @@ class CacheLayer(nn.Module, AttentionLayerBase, Generic[Step]):
     row_width: ClassVar[int]
 
     def __init__(
-        self,
-        name: str,
-        spec: SparseCacheSpec,
-        config: VllmConfig,
-        window: int | EllipsisType | None = ...,
+        self, name: str, spec: SparseCacheSpec, config: VllmConfig, window: int | None
     ) -> None:
         super().__init__()
         self.layer_name = name
         self.spec = spec
-        self.window = (
-            attention_window(config, extract_layer_index(name)) if window is ... else window
-        )
+        self.window = window
         # vLLM's annotations are narrower than its use: its own Mamba layers bind several tensors.
         self.impl = self.backend.get_impl_cls()()  # type: ignore[assignment]
         self.kv_cache: Planes = ()  # type: ignore[assignment]

@@ -11,7 +11,7 @@ from vllm_ascend_sfa.models.spec import Family, LayerSpec, ModelSpec
 
 if TYPE_CHECKING:
     import torch
-    from vllm.config import VllmConfig
+    from vllm.config import ModelConfig, VllmConfig
 
 __all__ = ["Family", "LayerSpec", "ModelSpec", "families", "family_of", "model_dtype", "model_spec"]
 
@@ -31,6 +31,6 @@ def model_spec(config: "VllmConfig") -> ModelSpec:
     return ModelSpec.of(config.model_config.hf_text_config)
 
 
-def model_dtype(config: "VllmConfig") -> "torch.dtype":
+def model_dtype(model: "ModelConfig") -> "torch.dtype":
     """vLLM's annotation still allows the flag's names, which it has resolved by now."""
-    return cast("torch.dtype", config.model_config.dtype)
+    return cast("torch.dtype", model.dtype)

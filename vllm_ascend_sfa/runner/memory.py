@@ -9,10 +9,10 @@ from vllm.config import ParallelConfig, VllmConfig, set_current_vllm_config
 from vllm_ascend_sfa.attention.layer import AttentionLayer
 from vllm_ascend_sfa.cache.layer import CacheLayer
 from vllm_ascend_sfa.device.base import Device
-from vllm_ascend_sfa.device.cpu_memory import tensor_bytes
+from vllm_ascend_sfa.device.cpu.memory import tensor_bytes
 from vllm_ascend_sfa.errors import ConfigurationError
 from vllm_ascend_sfa.models import model_dtype, model_spec
-from vllm_ascend_sfa.ops.workspace import workspace_bytes
+from vllm_ascend_sfa.operators import operator_workspace_bytes
 from vllm_ascend_sfa.runner.model_runner import AscendSFAModelRunner
 
 # Verification widens the sampled drafts' logits to fp32, and takes their log-softmax.
@@ -59,7 +59,8 @@ def profile_memory(runner: AscendSFAModelRunner, device: Device) -> MemoryProfil
         _resident_tensors(runner),
     )
     layers = runner.cache_layers(CacheLayer)
-    return complete_profile(config, layers, runner.device, spare, activations, sampling)
+    tiles = operator_workspace_bytes(config, runner.device)
+    return complete_profile(config, layers, tiles, spare, activations, sampling)
 
 
 def _resident_tensors(runner: AscendSFAModelRunner) -> torch.nn.Module:
@@ -87,7 +88,9 @@ def _draft_sampling_bytes(runner: AscendSFAModelRunner, device: Device) -> int:
         min(config.scheduler_config.max_num_seqs, rows),
         model_spec(config).hidden_size,
     )
-    hidden = torch.zeros(requests, width, dtype=model_dtype(config), device=runner.device)
+    hidden = torch.zeros(
+        requests, width, dtype=model_dtype(config.model_config), device=runner.device
+    )
     return device.peak_memory(lambda: runner._dummy_sampler_run(hidden)) * rows // requests
 
 
@@ -100,12 +103,15 @@ def most_decode_tokens(config: VllmConfig) -> int:
 def complete_profile(
     config: VllmConfig,
     layers: Iterable[CacheLayer],
-    device: torch.device,
+    tiles: int,
     spare: int,
     activations: int,
     sampling: int,
 ) -> MemoryProfile:
-    """Add the sizes that follow from the configuration to those that are measured."""
+    """Add the sizes that follow from the configuration to those that are measured.
+
+    `tiles` is the workspace that the operators declare.
+    """
     # The draft's rows may be wider than the target's.
     attention = max(
         (layer for layer in layers if isinstance(layer, AttentionLayer)),
@@ -115,7 +121,6 @@ def complete_profile(
     decode_tokens = most_decode_tokens(config)
     if draft_logits_bytes(config):
         sampling += _LIVE_DRAFT_LOGITS * decode_tokens * config.model_config.get_vocab_size() * 4
-    tiles = workspace_bytes(device)
     exchanges = attention.dcp_workspace_bytes(config.model_config.max_model_len, decode_tokens)
     # The graphs' shared pool holds the largest captured decode step apart from eager memory.
     graphs = 0

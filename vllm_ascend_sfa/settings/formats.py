@@ -6,7 +6,6 @@ from vllm.config.cache import is_known_kv_cache_dtype, register_kv_cache_dtype
 from vllm.v1.kv_cache_interface import KVQuantMode
 
 from vllm_ascend_sfa.cache.formats import FP8, CacheFormat, indexer_format, main_format
-from vllm_ascend_sfa.device import current_device
 from vllm_ascend_sfa.errors import ConfigurationError
 from vllm_ascend_sfa.models import model_dtype
 from vllm_ascend_sfa.settings.keys import refusal
@@ -37,7 +36,7 @@ def register_int8_cache_dtype() -> None:
 def main_cache_format(config: VllmConfig) -> CacheFormat:
     """The format of the model that `config` builds. vLLM hands the draft a copy with its own."""
     asked = config.cache_config.cache_dtype
-    return main_format(resolve_dtype(_MAIN_OPTION, asked, model_dtype(config)))
+    return main_format(resolve_dtype(_MAIN_OPTION, asked, model_dtype(config.model_config)))
 
 
 def draft_cache_format(config: VllmConfig) -> CacheFormat:
@@ -45,12 +44,14 @@ def draft_cache_format(config: VllmConfig) -> CacheFormat:
     draft = config.speculative_config
     if draft is None or draft.kv_cache_dtype is None:
         return main_cache_format(config)
-    return main_format(resolve_dtype(_DRAFT_OPTION, draft.kv_cache_dtype, model_dtype(config)))
+    return main_format(
+        resolve_dtype(_DRAFT_OPTION, draft.kv_cache_dtype, model_dtype(config.model_config))
+    )
 
 
 def indexer_cache_format(config: VllmConfig, layer: int | None = None) -> CacheFormat:
     """The format of one layer, by its number in the whole model, or the one that was asked for."""
-    unquantised = model_dtype(config)
+    unquantised = model_dtype(config.model_config)
     dtype = resolve_dtype(_INDEXER_OPTION, config.attention_config.indexer_kv_dtype, unquantised)
     layers = settings_of(config).indexer_kv_dtype_layers
     if layers and dtype == unquantised:
@@ -83,9 +84,5 @@ def resolve_dtype(option: str, asked: str, unquantised: torch.dtype) -> torch.dt
     if asked not in _C8_DTYPES:
         raise ConfigurationError(
             option, f"a {model_name} model has no {asked!r} cache format", "Use auto, int8 or fp8"
-        )
-    if _C8_DTYPES[asked] == FP8 and (chip := current_device().chip()) in ("A2", "A3"):
-        raise ConfigurationError(
-            option, f"{chip} has no fp8 operators, which came with Ascend 950", "Use int8"
         )
     return _C8_DTYPES[asked]

@@ -5,6 +5,7 @@ import os
 from vllm.config import VllmConfig
 
 from vllm_ascend_sfa.cache.formats import INDEXER_WIDTH, LATENT_WIDTH, ROPE_WIDTH
+from vllm_ascend_sfa.models import model_spec
 from vllm_ascend_sfa.operators import operator_shapes
 from vllm_ascend_sfa.runner.memory import draft_logits_bytes, most_decode_tokens
 
@@ -17,14 +18,14 @@ _LIVE_LOGITS = 6
 
 def activation_bytes(config: VllmConfig) -> int:
     """The tensors that are alive together in the widest part of the largest batch."""
-    model, shapes = config.model_config.hf_text_config, operator_shapes(config)
+    model, shapes = model_spec(config), operator_shapes(config)
     scheduler, size = config.scheduler_config, shapes.dtype.itemsize
     tokens = scheduler.max_num_batched_tokens
 
     # Each head has its query, that query in the latent space, the result there, and its value.
-    head = model.qk_nope_head_dim + 2 * (ROPE_WIDTH + LATENT_WIDTH) + model.v_head_dim
+    head = model.key_width + 2 * (ROPE_WIDTH + LATENT_WIDTH) + model.value_width
     attention = tokens * max(shapes.heads * head, 2 * shapes.indexer_heads * INDEXER_WIDTH)
-    dense = tokens * 3 * model.intermediate_size // config.parallel_config.tensor_parallel_size
+    dense = tokens * 3 * model.dense_width // config.parallel_config.tensor_parallel_size
     # Routing makes room for every choice of every engine's tokens, wherever its expert is.
     gathered = tokens * config.parallel_config.data_parallel_size
     choice = shapes.hidden_size + 3 * shapes.expert_width
@@ -40,7 +41,7 @@ def sampling_bytes(config: VllmConfig) -> int:
 
 def buffer_bytes(config: VllmConfig) -> int:
     """What stays allocated beside the weights: HCCL's buffers and the runner's large ones."""
-    parallel, model = config.parallel_config, config.model_config.hf_text_config
+    parallel, model = config.parallel_config, model_spec(config)
     sizes = (
         parallel.tensor_parallel_size,
         parallel.decode_context_parallel_size,
@@ -55,6 +56,6 @@ def buffer_bytes(config: VllmConfig) -> int:
     hccl = sum(size > 1 for size in sizes) * 2 * megabytes << 20
 
     scheduler = config.scheduler_config
-    picks = scheduler.max_num_batched_tokens * model.index_topk * 4
+    picks = scheduler.max_num_batched_tokens * model.top_k * 4
     token_ids = scheduler.max_num_seqs * config.model_config.max_model_len * 4
     return hccl + picks + token_ids + draft_logits_bytes(config)

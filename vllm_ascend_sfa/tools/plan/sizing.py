@@ -1,23 +1,22 @@
 """One command's plan, from the code that sizes a real engine's caches."""
 
 from bisect import bisect_left
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from copy import copy
 from functools import cached_property
 
-import torch
 from vllm.config import VllmConfig
 from vllm.v1.core.kv_cache_planning import get_global_kv_cache_groups, get_kv_cache_configs
 from vllm.v1.core.kv_cache_utils import get_kv_cache_capacity
 
-from vllm_ascend_sfa.device import current_device, npu_environment
+from vllm_ascend_sfa.device import npu_environment
 from vllm_ascend_sfa.errors import ConfigurationError
 from vllm_ascend_sfa.operators import operator_shapes
 from vllm_ascend_sfa.ops.catalogue import used_operators
 from vllm_ascend_sfa.ops.selection import unsupported
 from vllm_ascend_sfa.runner.memory import MemoryProfile, cache_memory, complete_profile
 from vllm_ascend_sfa.runner.report import cache_bytes_per_token, summarise_caches
+from vllm_ascend_sfa.settings.chip import check_chip
 from vllm_ascend_sfa.settings.layers import layer_specs
 from vllm_ascend_sfa.settings.model_values import rope_positions
 from vllm_ascend_sfa.settings.parsed import add_notice
@@ -27,22 +26,19 @@ from vllm_ascend_sfa.tools.plan.late_checks import check_scheduler, check_worker
 from vllm_ascend_sfa.tools.plan.serve_line import engine_config
 from vllm_ascend_sfa.tools.plan.stages import Stage, build_stages
 
-# Tiles have one size on the CPU, and another on every other device.
-_NOT_THE_CPU = torch.device("meta")
-
 
 def make_plan(arguments: Sequence[str], card: Card | None) -> "Plan":
-    """Raises what the engine would raise, except for a shortage of memory."""
-    with _as_chip(card.chip if card else None):
-        config = engine_config(arguments)
-        if card is not None:
-            _check_for_card(config, card)
-    # With a chip, layers would probe the vendor's operators. No size depends on those.
-    with _as_chip(None):
-        stages = build_stages(config)
-        check_workers(config)
-        check_scheduler(config, [stage.cache_configs for stage in stages])
-        return Plan(arguments, config, card, stages)
+    """Raises what the engine would raise, except for a shortage of memory.
+
+    The process's device must be the CPU: on an NPU, building the layers would probe operators.
+    """
+    config = engine_config(arguments)
+    if card is not None:
+        _check_for_card(config, card)
+    stages = build_stages(config)
+    check_workers(config)
+    check_scheduler(config, [stage.cache_configs for stage in stages])
+    return Plan(arguments, config, card, stages)
 
 
 class Plan:
@@ -86,18 +82,8 @@ class Plan:
         return _longest_context(self.config, self.card, self._stages)
 
 
-@contextmanager
-def _as_chip(chip: str | None) -> Iterator[None]:
-    """Have this process's device answer as the planned one, wherever a rule asks for the chip."""
-    overrides = vars(current_device())
-    overrides["chip"] = lambda: chip
-    try:
-        yield
-    finally:
-        del overrides["chip"]
-
-
 def _check_for_card(config: VllmConfig, card: Card) -> None:
+    check_chip(config, card.chip)
     if config.compilation_config.cudagraph_mode.has_full_cudagraphs():
         npu_environment.refuse_settings_that_break_graphs()
     if card.chip is None:
@@ -119,7 +105,7 @@ def _profile(config: VllmConfig, card: Card | None, stage: Stage) -> MemoryProfi
         budget = int(card.memory * config.cache_config.resolved_gpu_memory_utilization)
         spare = budget - stage.weight_bytes - buffer_bytes(config)
     peaks = activation_bytes(config), sampling_bytes(config)
-    return complete_profile(config, stage.caches, _NOT_THE_CPU, spare, *peaks)
+    return complete_profile(config, stage.caches, stage.operator_workspace, spare, *peaks)
 
 
 def _capacity(config: VllmConfig, card: Card | None, stages: list[Stage]) -> int:

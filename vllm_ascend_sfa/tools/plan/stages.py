@@ -17,12 +17,17 @@ from vllm_ascend_sfa.checkpoint.checkpoint import Checkpoint
 from vllm_ascend_sfa.checkpoint.loader import keeps_draft_head
 from vllm_ascend_sfa.layers import register_layers
 from vllm_ascend_sfa.models import model_dtype, model_spec
+from vllm_ascend_sfa.operators import operator_workspace_bytes
 from vllm_ascend_sfa.runner.memory import weight_bytes
 from vllm_ascend_sfa.runner.shims import planning_shims
+
+# Tiles have one size on the CPU, and another on every other device.
+_NOT_THE_CPU = torch.device("meta")
 
 
 class Stage(NamedTuple):
     weight_bytes: int
+    operator_workspace: int
     caches: list[CacheLayer]
     cache_configs: dict[str, KVCacheLayerConfig]
 
@@ -69,19 +74,20 @@ def _build_stage(config: VllmConfig, stage: int) -> Stage:
         "PP": GroupShape(parallel.pipeline_parallel_size, stage),
         "PP_SINGLE_STAGE": GroupShape(1) if parallel.pipeline_parallel_size > 1 else None,
     }
+    workspace = operator_workspace_bytes(config, _NOT_THE_CPU)
     layers = config.compilation_config.static_forward_context
     layers.clear()
     with (
         planning_shims(groups),
         set_current_vllm_config(config),
-        set_default_torch_dtype(model_dtype(config)),
+        set_default_torch_dtype(model_dtype(config.model_config)),
         torch.device("meta"),
     ):
         models = [initialize_model(config)]
         if config.speculative_config is not None and stage == parallel.pipeline_parallel_size - 1:
             models += _build_draft(config, models[0])
         caches = [layer for layer in layers.values() if isinstance(layer, CacheLayer)]
-        return Stage(weight_bytes(models), caches, get_kv_cache_layer_configs(config))
+        return Stage(weight_bytes(models), workspace, caches, get_kv_cache_layer_configs(config))
 
 
 def _build_draft(config: VllmConfig, target: torch.nn.Module) -> list[torch.nn.Module]:
