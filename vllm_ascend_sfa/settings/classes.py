@@ -2,13 +2,14 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 from vllm.config import VllmConfig
 
 from vllm_ascend_sfa.errors import ConfigurationError
 
-# Of a setting's value and the whole configuration.
-Condition = Callable[[object, VllmConfig], object]
+# Of a setting's value, whose type is the field's, and the whole configuration.
+Condition = Callable[[Any, VllmConfig], object]
 
 
 @dataclass(frozen=True)

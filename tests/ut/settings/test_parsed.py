@@ -38,6 +38,14 @@ def test_vllms_hash_follows_the_keys_and_not_the_table(make_config):
     assert before["portable_operators"] == ["rope"]
 
 
+def test_vllms_server_info_shows_the_settings(make_config):
+    from vllm.entrypoints.serve.dev.server_info.api_router import PydanticVllmConfig
+
+    config = make_config(additional_config={"portable_operators": ["rope"]})
+    shown = PydanticVllmConfig.dump_python(config, mode="json", fallback=str)
+    assert shown["additional_config"]["portable_operators"] == ["rope"]
+
+
 def test_a_notice_stands_once_in_the_table(make_config):
     config = make_config()
     for _ in range(2):

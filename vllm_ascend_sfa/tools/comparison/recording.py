@@ -88,7 +88,7 @@ def greedy_sampling(new_tokens: int, prompt_logprobs: bool) -> "SamplingParams":
 def record(output: "RequestOutput", greedy: bool = True) -> Recording:
     """The first answer of a request that was asked for logprobs."""
     prompt, answer = list(output.prompt_token_ids or ()), output.outputs[0]
-    for_answer = list(answer.logprobs or ())
+    for_answer = [row or {} for row in answer.logprobs or ()]
     if len(for_answer) != len(answer.token_ids):
         raise ValueError("the request has no logprobs for some tokens of its answer")
     # vLLM files logprobs under the token that they predict, so its first entry is empty.

@@ -57,7 +57,7 @@ class Precision:
         """The precision that an engine was configured with."""
         from vllm_ascend_sfa.settings.parsed import settings_of
 
-        config = getattr(llm, "llm_engine", llm).vllm_config
+        config = (llm.llm_engine if hasattr(llm, "llm_engine") else llm).vllm_config
         draft_cache = config.speculative_config and config.speculative_config.kv_cache_dtype
         settings = settings_of(config)
         layers = settings.indexer_kv_dtype_layers
