@@ -78,6 +78,7 @@ def _unquantised_gemm(
 
 def replacements(device: Device) -> Mapping[str, Any]:
     # These imports are slow, and need a worker.
+    from vllm_ascend_sfa.cache.allocation import allocate_caches
     from vllm_ascend_sfa.graph.manager import ModelGraphManager
     from vllm_ascend_sfa.moe.method import DPTokenCounts
 
@@ -85,6 +86,9 @@ def replacements(device: Device) -> Mapping[str, Any]:
         **MODEL_REPLACEMENTS,
         # The runner calls torch's stream, event and memory functions directly, with no hook.
         **device.torch_replacements(),
+        # vLLM would copy blocks, and register them with a connector, as if each were one run of
+        # bytes. It has no hook between allocating and registering.
+        "vllm.v1.worker.gpu.model_runner.init_kv_cache": allocate_caches,
         # The runner builds its graph manager by name, and vLLM's captures only CUDA graphs.
         "vllm.v1.worker.gpu.model_runner.ModelCudaGraphManager": ModelGraphManager,
         # vLLM's reads host tensors during capture, which the CPU's graph takes for the device's.

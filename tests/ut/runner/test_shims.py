@@ -32,6 +32,7 @@ SHIMS = {
     "torch.accelerator.synchronize",
     "torch.accelerator.empty_cache",
     "torch.accelerator.get_memory_info",
+    "vllm.v1.worker.gpu.model_runner.init_kv_cache",
     "vllm.v1.worker.gpu.model_runner.ModelCudaGraphManager",
     "vllm.forward_context.DPMetadata",
     "vllm.v1.worker.gpu.buffer_utils.is_uva_available",
