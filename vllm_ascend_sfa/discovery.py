@@ -71,7 +71,7 @@ def why_no_npu() -> str | None:
         return "torch-npu is not installed"
     check_torch_pair()
     try:
-        from vllm_ascend_sfa.device.npu import device_count
+        from vllm_ascend_sfa.device.npu.device import device_count
 
         return None if device_count() else "no NPU is visible"
     except (ImportError, OSError, RuntimeError) as error:

@@ -11,9 +11,8 @@ from vllm_ascend_sfa.settings.keys import given_keys, read_own_keys
 from vllm_ascend_sfa.settings.layers import layer_specs
 from vllm_ascend_sfa.settings.layout import check_executor, check_paging, check_stages
 from vllm_ascend_sfa.settings.model import check_model
-from vllm_ascend_sfa.settings.operators import forced_portable
-from vllm_ascend_sfa.settings.parsed import Settings, add_notice, settings_of
-from vllm_ascend_sfa.settings.record import option_record
+from vllm_ascend_sfa.settings.operators import check_operator_names
+from vllm_ascend_sfa.settings.parsed import Settings, add_notice
 from vllm_ascend_sfa.settings.speculation import check_speculation
 from vllm_ascend_sfa.settings.spellings import translate_spellings
 from vllm_ascend_sfa.settings.upstream import ignored_keys, notices_on_keys, refuse_keys
@@ -39,9 +38,6 @@ def configure(config: VllmConfig) -> None:
         check_speculation(config)
         _check_layer_settings(config)
         check_chip(config, current_device().chip())
-        record, settings = option_record(config.model_config), settings_of(config)
-        record.translated, record.ignored = list(settings.translated), list(settings.ignored)
-        record.notices = list(settings.notices)
     _choose_graph_mode(config)
 
     parallel = config.parallel_config
@@ -56,6 +52,7 @@ def _read_settings(config: VllmConfig) -> Settings:
     given = given_keys(config.additional_config)
     refuse_keys(given, config)
     settings = translate_spellings(read_own_keys(given, config), given, config)
+    check_operator_names(settings)
     settings = settings.noting(
         translated=_translated_graph_mode(config),
         ignored=[*ignored_keys(given), *ignored_variables(), *ignore_fields(config)],
@@ -69,7 +66,6 @@ def _read_settings(config: VllmConfig) -> Settings:
 
 def _check_layer_settings(config: VllmConfig) -> None:
     """Read now what layers read when they are built, so that a mistake stops no worker."""
-    forced_portable(config)
     if any(layer.window for layer in layer_specs(config)) and not frees_past_blocks(config):
         add_notice(
             config,

@@ -6,6 +6,7 @@ from vllm.config.cache import is_known_kv_cache_dtype, register_kv_cache_dtype
 from vllm.v1.kv_cache_interface import KVQuantMode
 
 from vllm_ascend_sfa.errors import ConfigurationError
+from vllm_ascend_sfa.models import model_dtype
 from vllm_ascend_sfa.settings.formats import resolve_dtype
 
 _CACHE_KEYS = ("kv_cache_scheme", "kv_cache_quant_algo")
@@ -29,7 +30,7 @@ class _Bf16:
 
 def settle_cache_dtype(asked: str, model: ModelConfig) -> str:
     """Get the flag past vLLM as it was given, for `given_cache_dtype`."""
-    resolve_dtype("--kv-cache-dtype", asked, model.dtype)
+    resolve_dtype("--kv-cache-dtype", asked, model_dtype(model))
     forget_mere_declaration(model)
     if asked != "bfloat16":
         return asked

@@ -3,6 +3,7 @@
 from vllm.config import VllmConfig
 
 from vllm_ascend_sfa.errors import ConfigurationError
+from vllm_ascend_sfa.models import model_dtype
 from vllm_ascend_sfa.settings.declared_cache import follow_declaration, forget_mere_declaration
 from vllm_ascend_sfa.settings.formats import resolve_dtype
 from vllm_ascend_sfa.settings.parsed import add_notice
@@ -22,7 +23,9 @@ def check_speculation(config: VllmConfig) -> None:
 
     forget_mere_declaration(draft.draft_model_config)
     if (asked := draft.kv_cache_dtype) is not None:  # without one of its own, it has the target's
-        resolve_dtype("kv_cache_dtype in --speculative-config", asked, config.model_config.dtype)
+        resolve_dtype(
+            "kv_cache_dtype in --speculative-config", asked, model_dtype(config.model_config)
+        )
         draft.kv_cache_dtype = follow_declaration(asked, draft.draft_model_config)
 
     shares_topk = getattr(

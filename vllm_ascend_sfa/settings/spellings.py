@@ -4,6 +4,7 @@ from pydantic import BaseModel
 from vllm.config import VllmConfig
 
 from vllm_ascend_sfa.errors import ConfigurationError
+from vllm_ascend_sfa.models import model_dtype
 from vllm_ascend_sfa.settings.declared_cache import follow_declaration, given_cache_dtype
 from vllm_ascend_sfa.settings.formats import resolve_dtype
 from vllm_ascend_sfa.settings.keys import Keys, refusal, validated
@@ -39,11 +40,8 @@ def translate_spellings(settings: Settings, given: Keys, config: VllmConfig) -> 
 
 
 def _translate_caches(old: _OldSwitches, old_dtype: object, config: VllmConfig) -> list[str]:
-    cache, attention, dtype = (
-        config.cache_config,
-        config.attention_config,
-        config.model_config.dtype,
-    )
+    cache, attention = config.cache_config, config.attention_config
+    dtype = model_dtype(config.model_config)
     translated = []
 
     def follow(key: str, flag: str, given: str, present: str) -> str:

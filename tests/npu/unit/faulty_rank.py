@@ -2,7 +2,7 @@
 
 import torch.distributed as dist
 
-from vllm_ascend_sfa.device.npu_graph import NpuGraph
+from vllm_ascend_sfa.device.npu.graph import NpuGraph
 from vllm_ascend_sfa.tools.doctor import collectives
 
 

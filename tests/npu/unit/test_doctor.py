@@ -14,8 +14,8 @@ from tests.doctor import run_doctor
 from tests.dry_npu import card
 from tests.npu.unit.faulty_rank import faulty_rank
 from tests.ut.ops.ascend.calls import C8_OPERATORS, PORTABLE, SMALL, spoil
-from vllm_ascend_sfa.device import npu
-from vllm_ascend_sfa.device.npu_graph import NpuGraph
+from vllm_ascend_sfa.device.npu import device as npu
+from vllm_ascend_sfa.device.npu.graph import NpuGraph
 from vllm_ascend_sfa.ops.catalogue import OPERATORS
 from vllm_ascend_sfa.ops.shapes import OperatorShapes
 from vllm_ascend_sfa.runner.replacements import (

@@ -42,7 +42,7 @@ def examine_collectives(cards: int, sizes: RunnerSizes, graphs: bool) -> bool:
 
 @torch.inference_mode()
 def run_rank(rank: int, cards: int, folder: Path, sizes: RunnerSizes, graphs: bool) -> None:
-    from vllm_ascend_sfa.device.npu import NpuDevice
+    from vllm_ascend_sfa.device.npu.device import NpuDevice
 
     npu = NpuDevice()
     device = npu.activate(rank)

@@ -19,7 +19,7 @@ def describe_cpu(workload: Workload | None) -> bool:
 
 
 def examine_npu(workload: Workload | None) -> bool:
-    from vllm_ascend_sfa.device.npu import NpuDevice, cann_version, device_count
+    from vllm_ascend_sfa.device.npu.device import NpuDevice, cann_version, device_count
 
     npu = NpuDevice()
     try:

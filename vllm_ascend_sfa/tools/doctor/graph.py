@@ -10,7 +10,7 @@ from vllm_ascend_sfa.errors import ConfigurationError
 from vllm_ascend_sfa.tools.doctor.report import milliseconds, one_line, show
 
 if TYPE_CHECKING:
-    from vllm_ascend_sfa.device.npu import NpuDevice
+    from vllm_ascend_sfa.device.npu.device import NpuDevice
 
 
 def examine_graph(npu: "NpuDevice", device: torch.device) -> bool:

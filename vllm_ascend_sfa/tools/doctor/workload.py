@@ -11,7 +11,7 @@ from functools import partial
 import torch
 
 from vllm_ascend_sfa.cache.formats import FP8
-from vllm_ascend_sfa.models import model_spec
+from vllm_ascend_sfa.models import model_dtype, model_spec
 from vllm_ascend_sfa.ops.catalogue import OPERATORS
 from vllm_ascend_sfa.ops.selection import Use
 from vllm_ascend_sfa.ops.shapes import OperatorShapes
@@ -74,13 +74,13 @@ def _read_command(arguments: Sequence[str]) -> Workload:
     from vllm_ascend_sfa.operators import operator_uses, uses_graphs
     from vllm_ascend_sfa.runner.memory import ranks_on_host
     from vllm_ascend_sfa.runner.report import describe_layout
-    from vllm_ascend_sfa.settings.operators import forced_portable
+    from vllm_ascend_sfa.settings.parsed import settings_of
     from vllm_ascend_sfa.tools.plan.serve_line import engine_config
 
     config = engine_config(arguments)
     model, parallel = config.model_config, config.parallel_config
     runner = RunnerSizes(
-        dtype=model.dtype,
+        dtype=model_dtype(model),
         vocab_size=model.get_vocab_size(),
         hidden_size=model_spec(config).hidden_size,
         block_size=config.cache_config.block_size,
@@ -94,7 +94,7 @@ def _read_command(arguments: Sequence[str]) -> Workload:
     return Workload(
         _labelled(operator_uses(config)),
         runner,
-        forced_portable(config),
+        settings_of(config).portable_operators,
         uses_graphs(config),
         ranks_on_host(parallel),
         f"{model.architecture} in {dtype}, {describe_layout(config)}",
