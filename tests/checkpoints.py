@@ -4,6 +4,7 @@ It shares no code with the loader. Beside each checkpoint goes a float one with 
 weights, which is what transformers reads.
 """
 
+import hashlib
 import json
 import shutil
 from dataclasses import dataclass
@@ -15,10 +16,10 @@ import torch.nn.functional as F
 from safetensors.torch import load_file, save_file
 from torch.overrides import TorchFunctionMode
 
-from vllm_ascend_sfa.tools.comparison.compare import compare_with_rounding
-from vllm_ascend_sfa.tools.reference.logprobs import Reference
+from tests.stored import digest_of_folder
 from vllm_ascend_sfa.tools.tiny_model.model import MTP_FILE
 
+_SOURCE = Path(__file__).read_bytes()
 DESCRIPTION = "quant_model_description.json"
 FLOAT, STATIC, DYNAMIC, INT4, FP8 = "FLOAT", "W8A8", "W8A8_DYNAMIC", "W4A8_DYNAMIC", "FP8"
 
@@ -67,13 +68,12 @@ class Written:
     rounding: dict
     requantised: bool
 
-    def reference(self, precision):
-        """transformers on the dequantised weights, rounding to int8 where an engine must."""
-        reference = Reference(self.dequantised, precision)
-        self.add_rounding(reference.model)
-        return reference
+    def digest(self):
+        """Of the checkpoint, and of this file's rules for rounding."""
+        return digest_of_folder(self.directory), hashlib.sha256(_SOURCE).hexdigest()
 
     def add_rounding(self, model):
+        """Make transformers, on the dequantised weights, round to int8 where an engine must."""
         for name, module in model.named_modules():
             if name in self.rounding:
                 module.register_forward_pre_hook(lambda _, x, f=self.rounding[name]: f(x[0]))
@@ -83,11 +83,6 @@ class Written:
                 continue
             for weight in module.parameters() if self.requantised else ():
                 weight.data = round_per_token(weight.data)
-
-    def compare(self, recordings, precision):
-        """The engine may differ from exact transformers by what that rounding explains."""
-        exact = Reference(self.dequantised, precision.without_rounding())
-        return compare_with_rounding(exact, self.reference(precision), recordings)
 
 
 class _RoundedInputs(TorchFunctionMode):

@@ -5,6 +5,7 @@ from functools import cache
 import pytest
 
 from tests import dry_npu
+from tests.stored import copy_of_model
 
 # Keep servers and collectives on loopback, and keep vLLM from probing outside addresses.
 os.environ["VLLM_HOST_IP"] = "127.0.0.1"
@@ -35,14 +36,14 @@ def pytest_collection():
 
 @pytest.fixture(scope="session")
 def checkpoint(tmp_path_factory):
-    """checkpoint(architecture, **recipe) -> the directory of that TinyModel, written once."""
+    """checkpoint(architecture, **recipe) -> the directory of that TinyModel, for this session."""
     from vllm_ascend_sfa.tools.tiny_model.model import TinyModel
 
     @cache
-    def write(model):
-        return model.write(tmp_path_factory.mktemp(model.architecture))
+    def directory_of(model):
+        return copy_of_model(model, tmp_path_factory.mktemp(model.architecture))
 
-    return lambda *args, **recipe: write(TinyModel(*args, **recipe))
+    return lambda *args, **recipe: directory_of(TinyModel(*args, **recipe))
 
 
 @pytest.fixture(scope="session")

@@ -19,15 +19,19 @@ _CHUNK_TOKENS = 128
 
 
 class DraftReference:
-    """Remembers its last sequence, so that calls on prefixes of that one are cheap."""
+    """Remembers its last sequence, so that calls on prefixes of that one are cheap.
 
-    def __init__(self, directory, precision=FULL_PRECISION):
+    `rotation` is QuaRot's file, whose `rot.weight` applies to every state that enters.
+    """
+
+    def __init__(self, directory, precision=FULL_PRECISION, rotation=None):
         self.model = load_model(directory, precision.dtype, experts_implementation="eager")
         self._index = self.model.config.num_hidden_layers
         self._weights = {
             name.removeprefix(f"model.layers.{self._index}."): tensor
             for name, tensor in load_file(Path(directory, MTP_FILE)).items()
         }
+        self._rotation = load_file(rotation)["rot.weight"] if rotation else None
         self._config = _with_one_more_layer(self.model.config)
         self.layer = self._load_layer()
         # The target's forward pass stops before this layer.
@@ -87,6 +91,8 @@ class DraftReference:
 
     def _step(self, tokens, previous, start, cache):
         """The draft's states after its final norm, for rows at the positions from `start`."""
+        if self._rotation is not None:
+            previous = F.linear(previous, self._rotation)
         positions = torch.arange(start, start + len(tokens))
         embedded = self.model.model.embed_tokens(torch.tensor(tokens))
         embedded[positions == 0] = 0
@@ -109,7 +115,8 @@ class DraftReference:
         return torch.func.functional_call(self.model.model.norm, {"weight": weight}, values)
 
     def _head(self, states):
-        return self.model.lm_head(states).float()
+        weight = self._weights.get("shared_head.head.weight", self.model.lm_head.weight)
+        return F.linear(states, weight.to(states.dtype)).float()
 
     def _load_layer(self):
         last = self.model.model.layers[-1]

@@ -4,9 +4,14 @@ from typing import NamedTuple
 
 import torch
 
-from tests.e2e.draft_reference import DraftReference
 from tests.e2e.engines import DRAFT_STEPS, assert_matches_transformers, config_of
+from tests.e2e.references import StoredDrafts
+from vllm_ascend_sfa.tools.comparison.recording import make_prompts
 from vllm_ascend_sfa.tools.reference.precision import Precision
+
+# Answers cross the top-k, a rank's share of a block, and a whole block of two ranks.
+# The last joins while others decode, so the scheduler pads its one token with placeholder drafts.
+CROSSING_PROMPTS = make_prompts([7, 387, 90, 122, 250, 1])
 
 
 class DraftRun(NamedTuple):
@@ -45,11 +50,10 @@ def assert_drafts_match_reference(llm, run, share_topk=False):
     Wrong slots, lengths or positions leave fewer than half equal.
     """
     precision = Precision.of_engine(llm)
-    reference = DraftReference(config_of(llm).model_config.model, precision)
+    reference = StoredDrafts(config_of(llm).model_config.model, precision)
     equal = 0
-    # The longest first, since the reference reuses its work for a prefix.
     for tokens in sorted(run.drafts, reverse=True):
-        equal += reference.drafts(list(tokens), DRAFT_STEPS, share_topk) == run.drafts[tokens]
+        equal += reference.drafts(tokens, DRAFT_STEPS, share_topk) == run.drafts[tokens]
     assert 0 < run.accepted[-1] <= run.accepted[0] < len(run.drafts), "some accepted, some not"
 
     draft_layer = config_of(llm).model_config.hf_config.num_hidden_layers
@@ -59,8 +63,9 @@ def assert_drafts_match_reference(llm, run, share_topk=False):
         return
     assert equal == len(run.drafts)
     assert run.first_logits
-    for tokens, logits in run.first_logits.items():
-        torch.testing.assert_close(logits, reference.logits(tokens)[-1], atol=1e-3, rtol=0)
+    for tokens in sorted(run.first_logits, reverse=True):
+        expected = reference.first_logits(tokens)
+        torch.testing.assert_close(run.first_logits[tokens], expected, atol=1e-3, rtol=0)
 
 
 def draft_replays(llm):

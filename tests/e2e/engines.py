@@ -10,9 +10,9 @@ from vllm.platforms import current_platform
 
 from tests import dry_npu, frugal
 from tests.e2e.data_parallel import DataParallelLLM
+from tests.e2e.references import StoredReference
 from vllm_ascend_sfa.tools.comparison import compare as comparison
 from vllm_ascend_sfa.tools.comparison.recording import make_prompts, prompt_lengths, run_engine
-from vllm_ascend_sfa.tools.reference.logprobs import Reference
 from vllm_ascend_sfa.tools.reference.precision import Precision
 
 frugal.prepare_to_fork()
@@ -59,7 +59,7 @@ def engine_args(**overrides):
     """The tests' defaults. Skips the test on a machine with too few cards."""
     args = _DEFAULTS | overrides
     if not ON_CPU:
-        from vllm_ascend_sfa.device.npu import device_count
+        from vllm_ascend_sfa.device.npu.device import device_count
 
         ranks = 1
         for kind in ("tensor", "prefill_context", "pipeline", "data"):
@@ -101,25 +101,9 @@ def standard_prompts(llm):
     return make_prompts(prompt_lengths(TOP_K, config.cache_config.block_size, dcp_size))
 
 
-_TRACES = {}
-
-
-class _RememberingReference(Reference):
-    """Many engines give the same answers, and transformers need score them only once."""
-
-    def __init__(self, directory, precision):
-        super().__init__(directory, precision)
-        self._traces = _TRACES.setdefault((directory, repr(precision)), {})
-
-    def run(self, tokens, flips=()):
-        if (key := (tuple(tokens), frozenset(flips))) not in self._traces:
-            self._traces[key] = super().run(tokens, flips)
-        return self._traces[key]
-
-
 def judge(llm, recordings):
     """The comparison with transformers, at the bounds for this engine's precision."""
-    with patch.object(comparison, "Reference", _RememberingReference):
+    with patch.object(comparison, "Reference", StoredReference):
         model = config_of(llm).model_config.model
         return comparison.compare(model, recordings, Precision.of_engine(llm))
 

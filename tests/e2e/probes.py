@@ -1,20 +1,19 @@
 """Methods added to every worker, for `collective_rpc`. They return plain data."""
 
 import dataclasses
-import weakref
 import zlib
 from collections import Counter
 from unittest.mock import patch
 
 import torch
 from vllm.distributed.parallel_state import get_dp_group
+from vllm.forward_context import get_forward_context
 
-from benchmarks.counting import Work
 from tests.dry_npu.probes import LaunchProbes
+from tests.e2e.counting import Work
 from vllm_ascend_sfa.attention.layer import AttentionLayer
 from vllm_ascend_sfa.cache.layer import CacheLayer
 from vllm_ascend_sfa.device import current_device
-from vllm_ascend_sfa.device.kernel_mode import storages_of
 from vllm_ascend_sfa.indexer.layer import IndexerLayer
 from vllm_ascend_sfa.indexer.metadata import AscendSFAIndexerMetadataBuilder
 from vllm_ascend_sfa.ops.operator import Operators
@@ -27,21 +26,6 @@ _POISON = 0xFF
 def _rows(layer):
     """A layer's planes side by side, as [slots, bytes per token]."""
     return torch.cat([plane.flatten(0, 1).view(torch.uint8) for plane in layer.kv_cache], 1).cpu()
-
-
-class _StepWork(Work):
-    """Takes what derives from the runner's device buffers for the device's, and the rest not."""
-
-    def __init__(self, on_device):
-        super().__init__()
-        self._device = weakref.WeakSet(storages_of(on_device))
-
-    def is_host(self, inputs):
-        return self._device.isdisjoint(inputs)
-
-    def note_results(self, results, on_host):
-        if not on_host:
-            self._device |= results
 
 
 class WorkerProbes(LaunchProbes):
@@ -149,18 +133,27 @@ class WorkerProbes(LaunchProbes):
             del speculator.compute_draft_logits, speculator.propose
         return self._drafts
 
-    def draft_rows_marked_as_padding(self):
-        """The mask that vLLM hands the MoE in a later draft step: one row of each PCP rank."""
-        speculator = self.model_runner.speculator
-        _, mask = speculator.pcp_manager.get_draft_input_buffers(speculator.input_buffers, 1)[:2]
-        return mask.tolist()
+    @torch.inference_mode()
+    def obey_the_padding_mask(self):
+        """A fault: the draft's MoE skips any step in which vLLM marks every row as padding."""
+
+        def skip(moe, arguments, output):
+            return output * ~get_forward_context().is_padding.all()
+
+        runner = self.model_runner
+        for layer in runner.get_draft_model().model.layers.values():
+            layer.mtp_block.mlp.register_forward_hook(skip)
+        runner.cudagraph_manager.release_graphs()
+        runner.speculator.prefill_cudagraph_manager.release_graphs()
+        runner.speculator.decode_cudagraph_manager.release_graphs()
+        runner.capture_model()
 
     def count_steps(self):
         """Start counting the work of each step. `counted_steps` ends it."""
         runner, self._steps = self.model_runner, []
         state = (runner.input_buffers, runner.req_states, runner.block_tables)
         seeds = [getattr(each, "gpu", each) for part in state for each in vars(part).values()]
-        work = _StepWork([*seeds, *runner.model.parameters()])
+        work = Work([*seeds, *runner.model.parameters()])
 
         def counted(call, starts_step):
             def run(*args, **kwargs):

@@ -16,7 +16,6 @@ from tests.e2e.engines import (
     standard_prompts,
 )
 from vllm_ascend_sfa.device import current_device
-from vllm_ascend_sfa.tools.comparison.recording import run_engine
 
 
 def _formats(llm, kind):
@@ -44,7 +43,7 @@ def test_a_float_target_with_an_int8_draft(checkpoint):
         assert_drafts_match_reference(llm, run_with_drafts(llm))
 
 
-def test_a_declared_fp8_cache_equals_the_flag(checkpoint, tmp_path):
+def test_a_checkpoint_that_declares_an_fp8_cache_gets_one(checkpoint, tmp_path):
     if current_device().chip() in ("A2", "A3"):
         pytest.skip("fp8 needs an Ascend 950")
     declaring = shutil.copytree(checkpoint(), tmp_path / "model")
@@ -55,14 +54,11 @@ def test_a_declared_fp8_cache_equals_the_flag(checkpoint, tmp_path):
     }
     (declaring / "config.json").write_text(json.dumps(config))
     options = layout(tp=2, dcp=2) | {"attention_config": {"indexer_kv_dtype": "fp8"}}
-
-    with engine(checkpoint(), kv_cache_dtype="fp8", **options) as llm:
-        # Rounding depends on the batch, and which requests meet in a step depends on timing.
-        alone = standard_prompts(llm)[-1:]
-        asked = assert_matches_transformers(llm, alone)
-        sizes = llm.collective_rpc("cache_bytes", args=("main",))
     with engine(declaring, **options) as llm:
         assert _formats(llm, "main") == _formats(llm, "indexer") == ["fp8"] * 3
-        assert llm.collective_rpc("cache_bytes", args=("main",)) == sizes
         assert {rank["main_cache"] for rank in llm.collective_rpc("sfa_report")} == {"fp8"}
-        assert run_engine(llm, alone) == asked
+        # 512 latent values, their four scales in fp32, and 64 rope values in bf16.
+        size = config_of(llm).cache_config.num_gpu_blocks * 128 * (512 + 4 * 4 + 64 * 2)
+        for rank in llm.collective_rpc("cache_bytes", args=("main",)):
+            assert set(rank.values()) == {size}
+        assert_matches_transformers(llm, standard_prompts(llm)[-1:])

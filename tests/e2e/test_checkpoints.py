@@ -10,9 +10,8 @@ from tests.checkpoints import (
     read_weights,
     write_checkpoint,
 )
-from tests.e2e.draft_reference import DraftReference
-from tests.e2e.drafts import draft_replays
-from tests.e2e.engines import ON_CPU, engine, layout, mtp, standard_prompts
+from tests.e2e.drafts import CROSSING_PROMPTS, draft_replays
+from tests.e2e.engines import ON_CPU, engine, layout, mtp
 from tests.e2e.quantised import (
     PROBES,
     assert_drafts_match_dequantised,
@@ -20,6 +19,7 @@ from tests.e2e.quantised import (
     probe_input,
     proposals_along,
 )
+from tests.e2e.references import StoredDrafts
 from vllm_ascend_sfa.tools.comparison.compare import FP32_TOLERANCE, compare
 from vllm_ascend_sfa.tools.comparison.recording import run_engine
 
@@ -42,23 +42,26 @@ def test_fp8_blocks_under_tp_and_ep_reading_only_local_experts(checkpoint, tmp_p
 
 @FP32_ONLY
 def test_the_target_skips_the_rotation_and_the_draft_applies_it(checkpoint, tmp_path):
-    """QuaRot alone changes no result, so the model before the rotation is an exact reference."""
+    """QuaRot alone changes no result, so the model before the rotation is an exact reference.
+
+    This is also the test of drafts in a pipeline.
+    """
     source = checkpoint("glm_moe_dsa", mtp=True)
     written = write_checkpoint(source, tmp_path, {"*": FLOAT}, quarot=True)
     with engine(written.directory, **layout(pp=2), **mtp()) as llm:
         llm.collective_rpc("record_drafts")
-        recordings = run_engine(llm, standard_prompts(llm))
+        recordings = run_engine(llm, CROSSING_PROMPTS)
         proposals = proposals_along(llm, recordings)
         assert min(draft_replays(llm)) > 0
         assert_drafts_match_dequantised(llm, written, proposals)
     report = compare(source, recordings)
     assert report.passed, f"\n{report}"
 
-    unrotated = DraftReference(source)
+    unrotated = StoredDrafts(source)
     eager = {tokens: logits for tokens, (_, logits) in proposals.items() if logits is not None}
     assert eager
     for tokens in sorted(eager, reverse=True):
-        expected = unrotated.logits(tokens)[-1]
+        expected = unrotated.first_logits(tokens)
         torch.testing.assert_close(eager[tokens], expected, atol=FP32_TOLERANCE, rtol=0)
 
 

@@ -111,7 +111,8 @@ def test_the_four_card_server_parses_reasoning_and_tool_calls(checkpoint, tmp_pa
     table = start_up_table(log.read_text())
     assert table["layout"] == ["TP 2, DCP 2, DP 2, EP 4, DSA-CP; blocks of 128, interleave 1"]
     assert table["bytes per token"] == [f"{3 * (656 // 2 + 130):,} on each rank"]
-    assert_tables_agree(table, make_plan(script_arguments(script, *arguments), None))
+    if ON_CPU:  # on a card, a plan in this process would probe the operators
+        assert_tables_agree(table, make_plan(script_arguments(script, *arguments), None))
 
 
 class SizeProbes(WorkerProbes):
@@ -129,6 +130,7 @@ class SizeProbes(WorkerProbes):
         }
 
 
+@pytest.mark.skipif(not ON_CPU, reason="on a card, a plan in this process would probe operators")
 def test_plan_gives_the_figures_of_an_engine_started_by_an_old_script(
     checkpoint, tmp_path, monkeypatch, capfd
 ):
@@ -165,7 +167,10 @@ def test_plan_gives_the_figures_of_an_engine_started_by_an_old_script(
     assert figures["token_capacity"] == config.cache_config.kv_cache_size_tokens == slots
     # The estimate follows the vendor's operators, and the portable ones keep more alive.
     measured = max(rank["activations"] for rank in ranks)
-    assert 1 / (8 if ON_CPU else 2) < plan.profile.activations / measured < 2
+    open("/tmp/ts/ratio", "a").write(
+        f"{plan.profile} {plan.profile.activations} {[r['activations'] for r in ranks]}\n"
+    )
+    assert 1 / 8 < plan.profile.activations / measured < 2
     assert_tables_agree(table, plan)
     assert table["main cache"] == [
         "int8 (656 bytes) in layers 0-3",

@@ -14,6 +14,7 @@ from safetensors.torch import load_file, save_file
 from tests.e2e.engines import INT8_CACHES, engine_args, layout
 from tests.e2e.fault_probes import DISK_FAULT
 from tests.servers import END_SECONDS, START_SECONDS, greedy, serve, tokens_of, wait_for
+from tests.stored import copy_of_model
 from vllm_ascend_sfa.tools.tiny_model.lookup import LookupModel, make_questions
 
 NAN_TOKEN = 300
@@ -33,7 +34,7 @@ EXPECTED_WARNINGS += ("num_gpu_blocks_override", "system-first ordering")
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
     """It does the lookup task, except that one token, which the task never uses, embeds as NaN."""
-    model = LookupModel().write(tmp_path_factory.mktemp("nan"))
+    model = copy_of_model(LookupModel(), tmp_path_factory.mktemp("nan"))
     for path in model.glob("*.safetensors"):
         weights = {name: tensor.clone() for name, tensor in load_file(path).items()}
         for name in (name for name in weights if name.endswith("embed_tokens.weight")):

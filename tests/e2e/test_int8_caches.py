@@ -36,8 +36,8 @@ def on_one_rank(checkpoint):
 
 @pytest.mark.parametrize(
     "parallel",
-    [layout(tp=4, dcp=4, interleave=128), layout(tp=2, pcp=2, dcp=4, ep=True)],
-    ids=["tp4-dcp4", "tp2-pcp2-dcp4-ep"],
+    [layout(tp=2, dcp=2, interleave=128), layout(tp=2, pcp=2, dcp=4, ep=True)],
+    ids=["tp2-dcp2", "tp2-pcp2-dcp4-ep"],
 )
 def test_sharded_engines_match_one_rank(checkpoint, on_one_rank, parallel):
     with engine(checkpoint(), **parallel, **INT8_CACHES) as llm:

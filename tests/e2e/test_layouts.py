@@ -14,15 +14,15 @@ from tests.e2e.engines import (
 from vllm_ascend_sfa.tools.comparison.recording import NEW_TOKENS, make_prompts, run_engine
 
 V32, GLM = "deepseek_v32", "glm_moe_dsa"
+SMALL_BLOCKS = {"block_size": 16, "num_gpu_blocks_override": 48 * 8}
+# V3.2 runs on four ranks in four_card/ and test_query_split.py, and under PCP alone in test_mtp.py.
 LAYOUTS = {
     "v32-one-rank": (V32, layout()),
     "glm-one-rank": (GLM, layout()),
-    "v32-tp4-dcp4": (V32, layout(tp=4, dcp=4)),
     "glm-tp4-dcp4": (GLM, layout(tp=4, dcp=4, interleave=128)),
-    "v32-tp2-pcp2-dcp4-ep": (V32, layout(tp=2, pcp=2, dcp=4, ep=True, interleave=128)),
     "glm-tp2-pcp2-dcp4-ep": (GLM, layout(tp=2, pcp=2, dcp=4, ep=True)),
-    "v32-pcp2": (V32, layout(pcp=2)),
     "glm-pcp2": (GLM, layout(pcp=2)),
+    "v32-pcp2-dcp2-blocks-of-16": (V32, layout(pcp=2, dcp=2, interleave=16) | SMALL_BLOCKS),
 }
 
 
@@ -30,7 +30,12 @@ LAYOUTS = {
 def llm(request, checkpoint):
     architecture, parallel = LAYOUTS[request.param]
     with engine(checkpoint(architecture), **parallel) as running:
+        assert config_of(running).cache_config.block_size == parallel.get("block_size", 128)
         yield running
+
+
+def _tokens_in_a_block(config):
+    return config.cache_config.block_size * config.parallel_config.decode_context_parallel_size
 
 
 def test_logprobs_match_transformers_with_graphs_replaying(llm):
@@ -48,7 +53,7 @@ def test_a_cached_prefix_gives_the_same_answer(llm):
     prefix = standard_prompts(llm)[-1]
     llm.generate({"prompt_token_ids": prefix}, use_tqdm=False)
     prompt = prefix[:-20] + make_prompts([30], seed=2)[0]
-    page = 128 * config_of(llm).parallel_config.decode_context_parallel_size
+    page = _tokens_in_a_block(config_of(llm))
 
     (output,) = llm.generate({"prompt_token_ids": prompt}, use_tqdm=False)
     assert output.num_cached_tokens == (len(prefix) - 20) // page * page > 0
@@ -58,7 +63,7 @@ def test_a_cached_prefix_gives_the_same_answer(llm):
 def test_the_main_cache_is_sharded_and_the_indexer_cache_is_whole(llm):
     config = config_of(llm)
     dcp_size = config.parallel_config.decode_context_parallel_size
-    capacity = config.cache_config.num_gpu_blocks * 128 * dcp_size
+    capacity = config.cache_config.num_gpu_blocks * _tokens_in_a_block(config)
     value_bytes = config.model_config.dtype.itemsize
     for rank in llm.collective_rpc("cache_bytes", args=("main",)):
         assert set(rank.values()) == {capacity * 576 * value_bytes // dcp_size}

@@ -3,13 +3,14 @@
 import pytest
 
 from tests.e2e.engines import INT8_CACHES, TOP_K, engine, layout
+from tests.stored import copy_of_model
 from vllm_ascend_sfa.tools.comparison.recording import run_engine
 from vllm_ascend_sfa.tools.tiny_model.lookup import LookupModel, make_questions, score
 
 
 @pytest.fixture(scope="module")
 def llm(tmp_path_factory):
-    model = LookupModel().write(tmp_path_factory.mktemp("lookup"))
+    model = copy_of_model(LookupModel(), tmp_path_factory.mktemp("lookup"))
     with engine(model, **layout(tp=2, dcp=2), **INT8_CACHES) as running:
         yield running
 

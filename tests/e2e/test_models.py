@@ -15,23 +15,12 @@ from tests.e2e.engines import (
     mtp,
     replays,
 )
-from vllm_ascend_sfa.device.cpu_memory import shared_budget
-from vllm_ascend_sfa.tools.comparison.recording import make_prompts, run_engine
+from vllm_ascend_sfa.device.cpu.memory import shared_budget
+from vllm_ascend_sfa.tools.comparison.recording import make_prompts
 from vllm_ascend_sfa.tools.plan.sizing import make_plan
 from vllm_ascend_sfa.tools.reference.logprobs import Reference
 
 FP32_ONLY = pytest.mark.skipif(not ON_CPU, reason="exact only in fp32, which needs the CPU")
-
-
-def test_layers_that_reuse_topk_need_no_indexer(checkpoint):
-    schedule = {"num_layers": 8, "index_topk_freq": 4, "index_skip_topk_offset": 3}
-    prompts = make_prompts([300])
-    with engine(checkpoint("glm_moe_dsa", **schedule)) as llm:
-        lean = assert_matches_transformers(llm, prompts)
-        (caches,) = llm.collective_rpc("cache_bytes", args=("indexer",))
-    assert sorted(int(name.split(".")[2]) for name in caches) == [0, 1, 2, 6]
-    with engine(checkpoint("glm_moe_dsa", **schedule, ship_unused_indexers=True)) as llm:
-        assert run_engine(llm, prompts) == lean
 
 
 @FP32_ONLY
@@ -50,15 +39,6 @@ def test_both_indexer_rope_styles_select_the_right_keys(checkpoint, architecture
     for name, rows in picks.items():
         wanted = expected[int(name.split(".")[2])].tolist()
         assert [set(row) - {-1} for row in rows] == [set(row) - {-1} for row in wanted]
-
-
-@pytest.mark.parametrize("block_size", [16, 64])
-def test_scheduler_and_caches_share_one_block_size(checkpoint, block_size):
-    """Every other engine leaves the flag out, and gets 128."""
-    parallel = layout(pcp=2, dcp=2, interleave=block_size // 4)
-    with engine(checkpoint(), block_size=block_size, **parallel) as llm:
-        assert config_of(llm).cache_config.block_size == block_size
-        assert_matches_transformers(llm, make_prompts([300, 5]))
 
 
 @pytest.mark.parametrize(

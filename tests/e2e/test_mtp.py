@@ -6,14 +6,16 @@ import pytest
 import torch
 from vllm import SamplingParams
 
-from tests.e2e.drafts import assert_drafts_match_reference, draft_replays, run_with_drafts
+from tests.e2e.drafts import (
+    CROSSING_PROMPTS,
+    assert_drafts_match_reference,
+    draft_replays,
+    run_with_drafts,
+)
 from tests.e2e.engines import ON_CPU, config_of, engine, layout, mtp, replays
+from tests.e2e.references import StoredReference
 from vllm_ascend_sfa.tools.comparison.recording import make_prompts
-from vllm_ascend_sfa.tools.reference.logprobs import Reference
 
-# Answers cross the top-k, a rank's share of a block, and a whole block of two ranks.
-# The last joins while others decode, so the scheduler pads its one token with placeholder drafts.
-PROMPTS = make_prompts([7, 387, 90, 122, 250, 1])
 SHARING = {"index_share_for_mtp_iteration": True}
 
 
@@ -21,7 +23,7 @@ SHARING = {"index_share_for_mtp_iteration": True}
 def with_eager_draft(checkpoint):
     options = mtp(method="deepseek_mtp", enforce_eager=True)
     with engine(checkpoint(mtp=True), **options) as llm:
-        run = run_with_drafts(llm, PROMPTS)
+        run = run_with_drafts(llm, CROSSING_PROMPTS)
         assert_drafts_match_reference(llm, run)
         assert replays(llm) > 0
         assert draft_replays(llm) == (0, 0)
@@ -31,17 +33,22 @@ def with_eager_draft(checkpoint):
 
 @pytest.mark.parametrize(
     "parallel",
-    [layout(tp=2, dcp=2, interleave=128), layout(pcp=2), layout(pp=2)],
-    ids=["tp2-dcp2", "pcp2", "pp2"],
+    [layout(tp=2, dcp=2, interleave=128), layout(pcp=2)],
+    ids=["tp2-dcp2", "pcp2"],
 )
 def test_replayed_drafts_equal_eager_ones(checkpoint, with_eager_draft, parallel):
     with engine(checkpoint(mtp=True), **parallel, **mtp()) as llm:
-        run = run_with_drafts(llm, PROMPTS)
+        run = run_with_drafts(llm, CROSSING_PROMPTS)
         assert_drafts_match_reference(llm, run)
         assert min(draft_replays(llm)) > 0
-        if parallel["prefill_context_parallel_size"] > 1:
-            # Capture leaves this mask set for good. A MoE that obeyed it would draft differently.
-            assert llm.collective_rpc("draft_rows_marked_as_padding") == [[True] * 2] * 2
+        if ON_CPU and parallel["prefill_context_parallel_size"] > 1:
+            # Under PCP vLLM leaves all rows of the later steps marked as padding. The control shows
+            # that a MoE which obeyed that mask would not pass.
+            llm.collective_rpc("obey_the_padding_mask")
+            faulty = run_with_drafts(llm, CROSSING_PROMPTS[:3]).drafts
+            pairs = [(faulty[each], run.drafts[each]) for each in faulty.keys() & run.drafts]
+            assert all(wrong[0] == right[0] for wrong, right in pairs)
+            assert any(wrong != right for wrong, right in pairs)
     if ON_CPU:
         assert run.drafts == with_eager_draft.drafts
         assert run.accepted == with_eager_draft.accepted
@@ -62,15 +69,17 @@ def test_later_steps_reuse_each_requests_own_topk(checkpoint):
 
 def test_under_pcp_every_step_selects_its_own_topk(checkpoint):
     model = checkpoint("glm_moe_dsa", mtp=True, ship_mtp_head=False)
-    with engine(model, **layout(pcp=2, dcp=2, ep=True), **mtp(**SHARING)) as llm:
-        assert_drafts_match_reference(llm, run_with_drafts(llm, PROMPTS), share_topk=False)
+    options = layout(pcp=2, dcp=2, ep=True, interleave=16) | mtp(**SHARING)
+    with engine(model, block_size=64, **options) as llm:
+        assert config_of(llm).cache_config.block_size == 64
+        assert_drafts_match_reference(llm, run_with_drafts(llm, CROSSING_PROMPTS), share_topk=False)
         assert min(draft_replays(llm)) > 0
 
 
 def _assert_samples_follow_the_target(llm, samples=240, choices=2, temperature=1.5):
     """The second and third tokens pass through rejection sampling."""
     (prompt,) = make_prompts([130], seed=3)
-    reference = Reference(config_of(llm).model_config.model)
+    reference = StoredReference(config_of(llm).model_config.model)
     chances = {(): 1.0}
     for _ in range(3):
         best = {

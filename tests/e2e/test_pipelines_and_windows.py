@@ -16,6 +16,9 @@ from tests.e2e.engines import (
 )
 from vllm_ascend_sfa.tools.comparison.recording import make_prompts
 
+SCHEDULE = {"num_layers": 8, "index_topk_freq": 4, "index_skip_topk_offset": 3}
+INDEXER_LAYERS = [0, 1, 2, 6]
+
 
 def _caches(llm, kind):
     return sorted(
@@ -23,13 +26,13 @@ def _caches(llm, kind):
     )
 
 
-@pytest.mark.parametrize("split", ["4,4", "3,2,3"], ids=["two", "through-a-stage-without-indexer"])
-def test_a_stage_starts_on_a_layer_that_reuses_topk(checkpoint, monkeypatch, split):
-    monkeypatch.setenv("VLLM_PP_LAYER_PARTITION", split)
-    model = checkpoint("glm_moe_dsa", num_layers=8, index_topk_freq=4, index_skip_topk_offset=3)
-    with engine(model, **layout(pp=split.count(",") + 1)) as llm:
+def test_a_stage_starts_on_a_layer_that_reuses_topk(checkpoint, monkeypatch):
+    """Layer 2's top-k outlives layer 3, and passes through a stage that has no indexer."""
+    monkeypatch.setenv("VLLM_PP_LAYER_PARTITION", "4,1,3")
+    with engine(checkpoint("glm_moe_dsa", **SCHEDULE), **layout(pp=3)) as llm:
         assert_matches_transformers(llm, make_prompts([5, 90, 300]))
         assert replays(llm) > 0
+        assert [layer for layer, *_ in _caches(llm, "indexer")] == INDEXER_LAYERS
 
 
 @pytest.mark.parametrize("int8_layers", [[], [2, 3, 4]], ids=["float", "int8"])
@@ -70,9 +73,13 @@ def test_windows_under_dcp_reach_the_draft_layer(checkpoint):
 
 
 def test_under_dcp_a_layer_that_reuses_topk_does_not_inherit_a_window(checkpoint):
-    """Layers 3 to 5 reuse the top-k of layer 2, and only 3 and 5 have a window."""
-    model = checkpoint("glm_moe_dsa", num_layers=8, index_topk_freq=4, index_skip_topk_offset=3)
+    """Layers 3 to 5 reuse the top-k of layer 2, and only 3 and 5 have a window.
+
+    The checkpoint has indexer weights for them, as GLM-5.1's has, which must stay unused.
+    """
+    model = checkpoint("glm_moe_dsa", **SCHEDULE, ship_unused_indexers=True)
     windows = {"additional_config": {"max_attention_window": [1024, 40]}}
     with engine(model, **layout(tp=2, dcp=2), **windows) as llm:
         assert [window for *_, window in _caches(llm, "main")[::2]] == [None, 40] * 4
+        assert [layer for layer, *_ in _caches(llm, "indexer")[::2]] == INDEXER_LAYERS
         assert_matches_transformers(llm, make_prompts([300]))
