@@ -167,9 +167,9 @@ def test_plan_gives_the_figures_of_an_engine_started_by_an_old_script(
     assert figures["token_capacity"] == config.cache_config.kv_cache_size_tokens == slots
     # The estimate follows the vendor's operators, and the portable ones keep more alive.
     measured = max(rank["activations"] for rank in ranks)
-    open("/tmp/ts/ratio", "a").write(
         f"{plan.profile} {plan.profile.activations} {[r['activations'] for r in ranks]}\n"
     )
+    print("estimated", plan.profile.activations, "measured", measured)
     assert 1 / 8 < plan.profile.activations / measured < 2
     assert_tables_agree(table, plan)
     assert table["main cache"] == [
