@@ -23,7 +23,8 @@ if(libgcc MATCHES "^(.+)/lib(64)?/gcc/")
   set(gcc_toolchain "--gcc-toolchain=${CMAKE_MATCH_1}")
 endif()
 
-add_library(kernels OBJECT csrc_ascendc/write_indexer_c8.asc csrc_ascendc/write_main_c8.asc)
+file(GLOB kernel_sources CONFIGURE_DEPENDS csrc_ascendc/*.asc)
+add_library(kernels OBJECT ${kernel_sources})
 target_compile_options(kernels PRIVATE ${gcc_toolchain})
 
 # find_package(Torch) is avoided because PyPI's torch makes it search for a CUDA toolkit.

@@ -1,30 +1,84 @@
-// What the torch binding and the kernels share. Plain C++, so that both compilers read it.
+// How a kernel declares itself to the torch binding. docs/kernels.md has the syntax.
+// Plain C++, so that both compilers read it.
 #pragma once
 
+#include <cstddef>
 #include <cstdint>
+#include <utility>
 
 namespace ascend_sfa {
 
-// The unit of alignment in the Unified Buffer (UB), and of ownership in the caches.
+// The unit of alignment in the Unified Buffer (UB), and of ownership in global memory.
 constexpr uint32_t kBlockBytes = 32;
 
-// Values that share one scale: a whole indexer key, or a quarter of a latent.
-constexpr uint32_t kTileWidth = 128;
-constexpr uint32_t kLatentWidth = 512;
-constexpr uint32_t kRopeWidth = 64;
-constexpr uint32_t kMainRowBytes = 656;
+// Values of a `TENSOR_dtype` field, numbered as in c10::ScalarType.
+constexpr int32_t kAbsent = -1, kUint8 = 0, kInt8 = 1, kInt16 = 2, kInt32 = 3, kInt64 = 4,
+                  kFloat16 = 5, kFloat32 = 6, kBool = 11, kBfloat16 = 15;
 
-struct WriteShape {
-  uint32_t num_tokens;
-  uint32_t num_slots;
-  uint32_t words_per_slot;  // 1 for int32 slots, 2 for int64
-  uint32_t is_bf16;         // otherwise fp16
+constexpr uint32_t kMaxTensors = 32;
+constexpr uint32_t kMaxRank = 4;
+
+struct TensorView {
+  uint8_t* data;
+  int32_t dtype;
+  uint32_t rank;
+  int64_t shape[kMaxRank];
+  int64_t strides[kMaxRank];
 };
 
-// Both queue one kernel on `stream`. The caches must start on a kBlockBytes boundary.
-void launch_write_indexer_c8(uint32_t cores, void* stream, uint8_t* key, uint8_t* slots,
-                             uint8_t* key_cache, uint8_t* scale_cache, WriteShape shape);
-void launch_write_main_c8(uint32_t cores, void* stream, uint8_t* latent, uint8_t* rope,
-                          uint8_t* slots, uint8_t* cache, WriteShape shape);
+// One call, checked and ready to queue.
+struct Launch {
+  const char* name;
+  uint32_t cores;
+  uint32_t tensor_count;
+  TensorView tensors[kMaxTensors];
+  alignas(8) uint8_t sizes[256];  // the kernel's ASCEND_SFA_SIZES struct
+};
+
+struct Kernel {
+  const char* name;
+  const char* declaration;
+  const char* size_fields;
+  void (*launch)(const Launch& launch, void* stream);
+};
+
+// Runs as the library is loaded.
+bool register_kernel(const Kernel& kernel);
+
+constexpr size_t count_tensors(const char* declaration) {
+  size_t count = 0;
+  for (; *declaration != 0; ++declaration) {
+    count += *declaration == '[';
+  }
+  return count;
+}
 
 }  // namespace ascend_sfa
+
+// The struct that a kernel takes after its pointers. The binding fills each field by its name.
+#define ASCEND_SFA_SIZES(Sizes, ...) \
+  struct Sizes {                     \
+    __VA_ARGS__                      \
+  };                                 \
+  [[maybe_unused]] constexpr char Sizes##Fields[] = #__VA_ARGS__
+
+#ifndef ASCEND_SFA_LAUNCH
+#define ASCEND_SFA_LAUNCH(kernel, cores, stream, ...) kernel<<<cores, 0, stream>>>(__VA_ARGS__)
+#endif
+
+// Makes `NAME_kernel` the operator torch.ops.ascend_sfa.NAME. It stands at global scope.
+#define ASCEND_SFA_KERNEL(NAME, Sizes, declaration)                                          \
+  template <size_t... index>                                                                 \
+  static void launch_##NAME(const ascend_sfa::Launch& call, [[maybe_unused]] void* stream,   \
+                            std::index_sequence<index...>) {                                 \
+    Sizes sizes;                                                                             \
+    static_assert(sizeof sizes <= sizeof call.sizes);                                        \
+    __builtin_memcpy(&sizes, call.sizes, sizeof sizes);                                      \
+    ASCEND_SFA_LAUNCH(NAME##_kernel, call.cores, stream, call.tensors[index].data..., sizes); \
+  }                                                                                          \
+  static void launch_##NAME(const ascend_sfa::Launch& call, void* stream) {                  \
+    launch_##NAME(call, stream,                                                              \
+                  std::make_index_sequence<ascend_sfa::count_tensors(declaration)>());       \
+  }                                                                                          \
+  [[maybe_unused]] static const bool NAME##_is_registered =                                  \
+      ascend_sfa::register_kernel({#NAME, declaration, Sizes##Fields, launch_##NAME})

@@ -14,11 +14,12 @@ namespace ascend_sfa {
 template <uint32_t kGroupShift>
 class SlotScanner {
  public:
-  __aicore__ inline void init(TPipe& pipe, GM_ADDR slots, const WriteShape& shape) {
+  __aicore__ inline void init(TPipe& pipe, GM_ADDR slots, uint32_t tokens, uint32_t slot_bytes,
+                              uint32_t num_slots) {
     pipe_ = &pipe;
-    num_slots_ = shape.num_slots;
-    is_int64_ = shape.words_per_slot == 2;
-    total_words_ = shape.num_tokens * shape.words_per_slot;
+    num_slots_ = num_slots;
+    is_int64_ = slot_bytes == sizeof(int64_t);
+    total_words_ = is_int64_ ? 2 * tokens : tokens;
     slots_.SetGlobalBuffer(reinterpret_cast<__gm__ uint32_t*>(slots), total_words_);
     pipe.InitBuffer(window_buffer_, kWindowWords * sizeof(uint32_t));
     pipe.InitBuffer(owner_buffer_, kWindowWords * sizeof(int32_t));

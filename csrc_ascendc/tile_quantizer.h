@@ -14,8 +14,8 @@ class TileQuantizer {
  public:
   static constexpr uint32_t kMaxTiles = 64;
 
-  __aicore__ inline void init(TPipe& pipe, const WriteShape& shape) {
-    is_bf16_ = shape.is_bf16 != 0;
+  __aicore__ inline void init(TPipe& pipe, int32_t dtype) {
+    is_bf16_ = dtype == kBfloat16;
     pipe.InitBuffer(values_, kMaxTiles * kTileWidth * sizeof(float));
     pipe.InitBuffer(work_, kMaxTiles * kTileWidth * sizeof(float));
     pipe.InitBuffer(scales_, kMaxTiles * sizeof(float));

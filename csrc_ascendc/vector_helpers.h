@@ -4,9 +4,19 @@
 #include "kernel_operator.h"
 #include "launch.h"
 
+#ifdef ASCENDC_CPU_DEBUG
+#include "cpu_debug_launch.h"  // gives <<<>>> its meaning on CANN's CPU model
+#endif
+
 namespace ascend_sfa {
 
 using namespace AscendC;
+
+// Values that share one scale: a whole indexer key, or a quarter of a latent.
+constexpr uint32_t kTileWidth = 128;
+constexpr uint32_t kLatentWidth = 512;
+constexpr uint32_t kRopeWidth = 64;
+constexpr uint32_t kMainRowBytes = 656;
 
 // A vector instruction handles 256 bytes a repeat.
 constexpr uint32_t kWordsPerRepeat = 64;

@@ -4,9 +4,11 @@ import fcntl
 import functools
 import hashlib
 import os
+import re
 import subprocess
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 from tests.vendor_wheel import CACHE_DIR
 
@@ -14,18 +16,25 @@ REPO_ROOT = Path(__file__).resolve().parents[2]
 KERNEL_DIR = REPO_ROOT / "csrc_ascendc"
 MODEL_DIR = Path(__file__).parent / "host_model"
 HARNESS_DIR = Path(__file__).parent / "harness"
-KERNEL_FILES = ("write_indexer_c8.asc", "write_main_c8.asc")
 
 # Values of __NPU_ARCH__.
 ARCH_A2_A3 = 2201
 ARCH_950 = 3510
 
 OPTIMIZED = ("-O2",)
+QUICK = ("-O0",)
 SANITIZED = ("-O1", "-g1", "-fsanitize=address,undefined", "-fno-sanitize-recover=all")
 
 _COMPILER = os.environ.get("CXX", "c++")
 # The model views one repeat's bytes as each element type in turn.
 _COMMON_FLAGS = ("-std=c++17", "-fPIC", "-fno-strict-aliasing", "-Wall", "-Wextra", "-Werror")
+_DECLARATION = re.compile(r'^ASCEND_SFA_KERNEL\((\w+),\s*\w+,\s*R"\((.*?)\)"\);', re.M | re.S)
+_INCLUDE = re.compile(r'^#include "(.+)"', re.M)
+
+
+class Declared(NamedTuple):
+    source: Path
+    declaration: str
 
 
 class CompileError(Exception):
@@ -45,7 +54,7 @@ def cached(name: str, inputs: Iterable[str | Path], build: Callable[[Path], obje
     for item in inputs:
         digest.update(item.read_bytes() if isinstance(item, Path) else item.encode())
         digest.update(b"\0")
-    product = CACHE_DIR / "kernels" / digest.hexdigest()[:20] / name
+    product = CACHE_DIR.resolve() / "kernels" / digest.hexdigest()[:20] / name
     product.parent.mkdir(parents=True, exist_ok=True)
     with open(product.with_name("lock"), "w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
@@ -56,27 +65,41 @@ def cached(name: str, inputs: Iterable[str | Path], build: Callable[[Path], obje
     return product
 
 
-def compile_object(source: Path, flags: Sequence[str], kernel_dir: Path = KERNEL_DIR) -> Path:
+@functools.cache
+def declared_kernels() -> dict[str, Declared]:
+    return {
+        name: Declared(source, declaration)
+        for source in sorted(KERNEL_DIR.glob("*.asc"))
+        for name, declaration in _DECLARATION.findall(source.read_text())
+    }
+
+
+def included_files(source: Path) -> list[Path]:
+    """The file and every header of ours that it reaches."""
+    files = [source]
+    for file in files:
+        for name in _INCLUDE.findall(file.read_text()):
+            header = next((p for d in _header_dirs(source) if (p := d / name).exists()), None)
+            if header and header not in files:
+                files.append(header)
+    return files
+
+
+def compile_object(source: Path, flags: Sequence[str]) -> Path:
     options = [*_COMMON_FLAGS, *flags, "-x", "c++", "-c"]
-    header_dirs = (
-        [MODEL_DIR] if source.parent == MODEL_DIR else [MODEL_DIR, HARNESS_DIR, kernel_dir]
-    )
-    headers = [header for directory in header_dirs for header in sorted(directory.glob("*.h"))]
-    includes = [f"-I{directory}" for directory in header_dirs]
+    includes = [f"-I{directory}" for directory in _header_dirs(source)]
     return cached(
         f"{source.stem}.o",
-        [*options, source, *headers],
+        [*options, *included_files(source)],
         lambda output: run_compiler(*options, *includes, source, "-o", output),
     )
 
 
 def compile_kernel(source: Path, flags: Sequence[str], arch: int = ARCH_A2_A3) -> Path:
-    # Repeat counts and strides are 8-bit parameters, so a silent narrowing is a fault.
-    return compile_object(source, [*flags, "-Wconversion", f"-D__NPU_ARCH__={arch}"], source.parent)
-
-
-def compile_kernels(flags: Sequence[str], arch: int = ARCH_A2_A3) -> list[Path]:
-    return [compile_kernel(KERNEL_DIR / name, flags, arch) for name in KERNEL_FILES]
+    # Repeat counts and strides are 8-bit parameters, so a silent narrowing is a fault. Hidden
+    # symbols keep apart the copies of one kernel that a process loads.
+    extra = ["-Wconversion", "-fvisibility=hidden", f"-D__NPU_ARCH__={arch}"]
+    return compile_object(source, [*flags, *extra])
 
 
 def compile_model(flags: Sequence[str]) -> list[Path]:
@@ -85,20 +108,29 @@ def compile_model(flags: Sequence[str]) -> list[Path]:
 
 
 def link(name: str, objects: Sequence[Path], flags: Sequence[str]) -> Path:
-    return cached(
-        name, [*flags, *objects], lambda output: run_compiler(*objects, *flags, "-o", output)
-    )
-
-
-def link_program(kernels: Sequence[Path], flags: Sequence[str]) -> Path:
-    main = compile_object(HARNESS_DIR / "main.cpp", flags)
-    # With a randomised load address, older ASan runtimes crash at start on recent Linux kernels.
-    return link("run_kernel", [*kernels, *compile_model(flags), main], [*flags, "-no-pie"])
+    # The path of a cached product names its content.
+    inputs = [*flags, *map(str, objects)]
+    return cached(name, inputs, lambda output: run_compiler(*objects, *flags, "-o", output))
 
 
 @functools.cache
-def build_sanitized_program(arch: int) -> Path:
-    return link_program(compile_kernels(SANITIZED, arch), SANITIZED)
+def model_library() -> Path:
+    objects = [*compile_model(OPTIMIZED), compile_object(HARNESS_DIR / "declarations.cpp", QUICK)]
+    return link("libhost_model.so", objects, ["-shared", "-Wl,-Bsymbolic"])
+
+
+def link_library(kernel: Path) -> Path:
+    return link(f"lib{kernel.stem}.so", [kernel, model_library()], ["-shared", "-Wl,-z,defs"])
+
+
+def link_sanitized_program(kernel: Path) -> Path:
+    objects = [kernel, *compile_model(SANITIZED), compile_object(HARNESS_DIR / "main.cpp", SANITIZED)]
+    # With a randomised load address, older ASan runtimes crash at start on recent Linux kernels.
+    return link("run_kernel", objects, [*SANITIZED, "-no-pie"])
+
+
+def _header_dirs(source: Path) -> list[Path]:
+    return [source.parent, MODEL_DIR, HARNESS_DIR, KERNEL_DIR]
 
 
 @functools.cache

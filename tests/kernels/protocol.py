@@ -1,62 +1,69 @@
-"""Python's side of harness/entry.h."""
+"""Python's side of csrc_ascendc/launch.h, harness/entry.h and host_model/machine.h."""
 
-import ctypes
-from collections.abc import Sequence
+from ctypes import Structure, c_char_p, c_double, c_int32, c_int64, c_uint8, c_uint32, c_uint64, c_void_p
 
-import torch
-
-INDEXER = "write_indexer_c8"
-MAIN = "write_main_c8"
-KERNELS = (INDEXER, MAIN)
+MAX_TENSORS = 32
+MAX_RANK = 4
+ABSENT = -1
 
 
-class RuleViolation(RuntimeError):
-    """The kernel did something that the hardware forbids or leaves undefined."""
-
-
-class Request(ctypes.Structure):
+class TensorView(Structure):
     _fields_ = (
-        ("is_main", ctypes.c_uint32),
-        ("cores", ctypes.c_uint32),
-        ("num_tokens", ctypes.c_uint32),
-        ("num_slots", ctypes.c_uint32),
-        ("words_per_slot", ctypes.c_uint32),
-        ("is_bf16", ctypes.c_uint32),
-        ("tensors", ctypes.c_void_p * 4),
-        ("tensor_bytes", ctypes.c_uint64 * 4),
+        ("data", c_void_p),
+        ("dtype", c_int32),
+        ("rank", c_uint32),
+        ("shape", c_int64 * MAX_RANK),
+        ("strides", c_int64 * MAX_RANK),
     )
 
 
-class Counts(ctypes.Structure):
-    """Described in host_model/machine.h."""
+class Argument(Structure):
+    _fields_ = (("tensor", TensorView), ("integer", c_int64), ("real", c_double))
 
-    _fields_ = tuple(
-        (name, ctypes.c_uint64)
-        for name in (
-            "input_bytes",
-            "slot_bytes",
-            "output_bytes",
-            "input_copies",
-            "output_copies",
-            "writing_cores",
-            "busiest_core_output_bytes",
-            "busiest_core_scalar_reads",
-            "ub_bytes",
-            "serial_allocations",
-        )
+
+class Request(Structure):
+    """It starts with the fields of a Launch."""
+
+    _fields_ = (
+        ("name", c_char_p),
+        ("cores", c_uint32),
+        ("tensor_count", c_uint32),
+        ("tensors", TensorView * MAX_TENSORS),
+        ("sizes", c_uint64 * 32),
+        ("span_bytes", c_uint64 * MAX_TENSORS),
+        ("is_output", c_uint8 * MAX_TENSORS),
     )
 
 
-def make_request(kernel: str, tensors: Sequence[torch.Tensor], cores: int) -> Request:
-    """`tensors` are the operator's arguments, in its order."""
-    slots = tensors[2 if kernel == MAIN else 1]
-    return Request(
-        is_main=kernel == MAIN,
-        cores=cores,
-        num_tokens=len(slots),
-        num_slots=len(tensors[3]),
-        words_per_slot=slots.element_size() // 4,
-        is_bf16=tensors[0].dtype == torch.bfloat16,
-        tensors=tuple(tensor.data_ptr() for tensor in tensors),
-        tensor_bytes=tuple(tensor.nbytes for tensor in tensors),
+class Traffic(Structure):
+    """Of one tensor. `reads` and `writes` count copies."""
+
+    _fields_ = tuple((name, c_uint64) for name in ("read_bytes", "written_bytes", "reads", "writes"))
+
+
+class Counts(Structure):
+    """`counts["slots"]` is the traffic of the tensor with that name."""
+
+    _fields_ = (
+        ("tensors", Traffic * MAX_TENSORS),
+        ("output_bytes", c_uint64),
+        ("writing_cores", c_uint64),
+        ("busiest_core_output_bytes", c_uint64),
+        ("busiest_core_scalar_accesses", c_uint64),
+        ("busiest_core_instructions", c_uint64),
+        ("ub_bytes", c_uint64),
+        ("serial_allocations", c_uint64),
     )
+    names: tuple[str, ...] = ()
+
+    def __getitem__(self, name: str) -> Traffic:
+        return self.tensors[self.names.index(name)]
+
+    def moved_bytes(self, *left_out: str) -> int:
+        counted = (self[name] for name in self.names if name not in left_out)
+        return sum(each.read_bytes + each.written_bytes for each in counted)
+
+    @property
+    def imbalance(self) -> float:
+        """The busiest core's output over the mean of the cores that write."""
+        return self.busiest_core_output_bytes * self.writing_cores / self.output_bytes

@@ -5,16 +5,14 @@
 #include "tensors.h"
 #include "vector_instructions.h"
 
-// Not CANN's ASCENDC_CPU_DEBUG, under which its compiler still reads <<<>>>.
-#define ASCEND_SFA_HOST_MODEL 1
-
 #define __global__
 #define __vector__
 #define __aicore__
 #define __gm__
 #define GM_ADDR __gm__ uint8_t*
 
-#define HOST_MODEL_LAUNCH(kernel, cores, ...) \
+// A C++ compiler cannot read <<<>>>.
+#define ASCEND_SFA_LAUNCH(kernel, cores, stream, ...) \
   host_model::launch(cores, [&] { kernel(__VA_ARGS__); })
 
 namespace host_model {

@@ -49,7 +49,11 @@ void run_on_cores(uint32_t cores, void (*kernel)(void*), void* arguments) {
     check_no_flag_is_left();
     const uint64_t bytes = counts.output_bytes - bytes_before;
     counts.writing_cores += bytes > 0;
-    counts.busiest_core_output_bytes = std::max(counts.busiest_core_output_bytes, bytes);
+    const auto raise = [](uint64_t& most, uint64_t value) { most = std::max(most, value); };
+    raise(counts.busiest_core_output_bytes, bytes);
+    raise(counts.busiest_core_scalar_accesses, issued(kScalar));
+    raise(counts.busiest_core_instructions,
+          issued(kScalar) + issued(kVector) + issued(kLoad) + issued(kStore));
   }
 }
 

@@ -21,15 +21,17 @@ struct Violation {
 
 // launch.cpp
 
+struct Traffic {
+  uint64_t read_bytes, written_bytes, reads, writes;
+};
+
 struct Counts {
-  uint64_t input_bytes;  // the slots aside
-  uint64_t slot_bytes;
+  Traffic tensors[32];  // in the order of their declaration
   uint64_t output_bytes;
-  uint64_t input_copies;  // the slots aside
-  uint64_t output_copies;
   uint64_t writing_cores;
   uint64_t busiest_core_output_bytes;
-  uint64_t busiest_core_scalar_reads;
+  uint64_t busiest_core_scalar_accesses;  // GetValue and SetValue
+  uint64_t busiest_core_instructions;     // on all pipes
   uint64_t ub_bytes;
   uint64_t serial_allocations;  // AllocTensor calls that wait for the queue's latest FreeTensor
 };
@@ -51,6 +53,7 @@ struct Instruction {
 extern Instruction current;
 
 void reset_pipes();
+uint32_t issued(Pipe pipe);
 void issue(Pipe pipe, const char* name);
 // Whether an earlier instruction is certain to be over when the current one starts.
 bool has_finished(Pipe pipe, uint32_t number);
@@ -98,11 +101,10 @@ void write_scalar(UbRef tensor, uint32_t bytes, const void* data);
 
 // global_memory.cpp
 
-enum class Role { kInput, kSlots, kCache };
-
 struct GmRef {
   uintptr_t address = 0;
-  uintptr_t end = 0;  // as declared to SetGlobalBuffer
+  uintptr_t begin = 0;  // as declared to SetGlobalBuffer
+  uintptr_t end = 0;
 };
 
 struct CopyShape {
@@ -114,7 +116,7 @@ struct CopyShape {
 };
 
 void reset_global_memory();
-void declare_tensor(Role role, const void* data, uint64_t bytes);
+void declare_tensor(const void* data, uint64_t bytes, bool is_output);
 void copy_in(UbRef dst, GmRef src, const CopyShape& shape);
 void copy_out(GmRef dst, UbRef src, const CopyShape& shape);
 

@@ -40,6 +40,8 @@ const char* pipe_name(Pipe pipe) {
 
 void reset_pipes() { pipes = {}; }
 
+uint32_t issued(Pipe pipe) { return pipes.issued[pipe]; }
+
 void issue(Pipe pipe, const char* name) {
   // Only the scalar pipe finishes an instruction before it starts the next.
   if (pipe == kScalar) barrier(kScalar);

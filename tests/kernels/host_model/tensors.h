@@ -48,12 +48,12 @@ template <typename T>
 class GlobalTensor {
  public:
   void SetGlobalBuffer(T* buffer, uint64_t bufferSize) {
-    ref.address = reinterpret_cast<uintptr_t>(buffer);
+    ref.begin = ref.address = reinterpret_cast<uintptr_t>(buffer);
     ref.end = ref.address + bufferSize * sizeof(T);
   }
 
   GlobalTensor operator[](const uint64_t offset) const {
-    return {{ref.address + offset * sizeof(T), ref.end}};
+    return {{ref.address + offset * sizeof(T), ref.begin, ref.end}};
   }
 
   host_model::GmRef ref;

@@ -17,7 +17,6 @@ struct BlockHistory {
 
 uint8_t memory[kUbBytes];
 BlockHistory history[kUbBytes / kBlockBytes];
-uint64_t scalar_reads = 0;
 
 bool is_current(Pipe pipe, uint32_t number) {
   return pipe == current.pipe && number == current.number;
@@ -55,10 +54,7 @@ void record_write(BlockHistory& block) {
 
 }  // namespace
 
-void reset_unified_buffer() {
-  std::memset(history, 0, sizeof history);
-  scalar_reads = 0;
-}
+void reset_unified_buffer() { std::memset(history, 0, sizeof history); }
 
 void check_aligned(UbRef tensor) {
   if (tensor.address % kBlockBytes != 0) fail("a UB operand is not 32-byte aligned");
@@ -93,7 +89,6 @@ void clobber_ub(UbRef tensor, uint64_t offset, uint32_t bytes) {
 void read_scalar(UbRef tensor, uint32_t bytes, void* out) {
   issue(kScalar, "GetValue");
   read_ub(tensor, 0, bytes, out);
-  counts.busiest_core_scalar_reads = std::max(counts.busiest_core_scalar_reads, ++scalar_reads);
 }
 
 void write_scalar(UbRef tensor, uint32_t bytes, const void* data) {
