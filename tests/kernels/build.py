@@ -22,6 +22,7 @@ ARCH_A2_A3 = 2201
 ARCH_950 = 3510
 
 OPTIMIZED = ("-O2",)
+LIGHT = ("-O1",)
 QUICK = ("-O0",)
 SANITIZED = ("-O1", "-g1", "-fsanitize=address,undefined", "-fno-sanitize-recover=all")
 

@@ -5,9 +5,12 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from tests.kernels.protocol import MAIN
 from vllm_ascend_sfa.ops.cache_write import portable as cache_write
+from tests.kernels.kit import as_bytes
 
+INDEXER = "write_indexer_c8"
+MAIN = "write_main_c8"
+KERNELS = (INDEXER, MAIN)
 BLOCK_SIZE = 128
 
 
@@ -39,10 +42,6 @@ def portable_result(kernel: str, arguments: Sequence[Tensor]) -> list[Tensor]:
     result = [tensor.clone() for tensor in arguments]
     getattr(cache_write, kernel)(*result)
     return result
-
-
-def as_bytes(tensor: Tensor) -> Tensor:
-    return tensor.reshape(-1, 1).view(torch.uint8).flatten()
 
 
 def differing_bytes(actual: Sequence[Tensor], expected: Sequence[Tensor]) -> int:

@@ -113,7 +113,7 @@ def _call_for_effect(function, *arguments) -> None:
 
 
 def _library(source: Path, arch: int) -> Path:
-    return build.link_library(build.compile_kernel(source, ["-O1"], arch))
+    return build.link_library(build.compile_kernel(source, build.LIGHT, arch))
 
 
 @functools.cache

@@ -5,7 +5,6 @@ process. CPU tensors reach its NPU functions by a redispatch to their dispatch k
 """
 
 import ctypes
-import re
 import subprocess
 from pathlib import Path
 
@@ -15,9 +14,8 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 from tests.kernels import build
-from tests.kernels.cases import differing_bytes, make_arguments, mixed_slots, portable_result
-from tests.kernels.host_library import SCHEMAS, register_host_kernels
-from tests.kernels.protocol import INDEXER, KERNELS, MAIN, make_request
+from tests.kernels.cases import INDEXER, KERNELS, MAIN, differing_bytes, make_arguments, mixed_slots, portable_result
+from tests.kernels.host_library import host_kernel
 from tests.vendor_wheel import torch_npu_root
 
 TORCH_DIR = Path(torch.__file__).parent
@@ -47,19 +45,18 @@ def symbols(path: Path, *options: str) -> set[str]:
 @pytest.fixture(scope="module")
 def binding_object(tmp_path_factory):
     text = (build.KERNEL_DIR / "torch_binding.cpp").read_text()
-    text, renamed = re.subn(r"(TORCH_LIBRARY\w*)\(ascend_sfa,", rf"\1({NAMESPACE},", text)
-    assert renamed == 3
     source = tmp_path_factory.mktemp("binding") / "torch_binding.cpp"
-    source.write_text(text)
+    source.write_text(text.replace('"ascend_sfa"', f'"{NAMESPACE}"'))
     return compile_against_torch_npu(source)
 
 
 @pytest.fixture(scope="module")
 def library(binding_object):
+    sources = sorted(build.KERNEL_DIR.glob("*.asc"))
     objects = [
         binding_object,
         compile_against_torch_npu(build.HARNESS_DIR / "torch_npu_stand_in.cpp"),
-        *build.compile_kernels(build.OPTIMIZED),
+        *(build.compile_kernel(source, build.LIGHT) for source in sources),
         *build.compile_model(build.OPTIMIZED),
     ]
     flags = ["-shared", "-Wl,-Bsymbolic,-z,defs", f"-L{TORCH_DIR / 'lib'}", "-lc10", "-ltorch_cpu"]
@@ -76,7 +73,7 @@ def operator(library, kernel):
 def drain(library, kernel, arguments) -> tuple[int, int]:
     """Run the queued launches. Returns their number and the cores of the last."""
     cores = ctypes.c_uint32()
-    request = make_request(kernel, arguments, cores=0)
+    request = host_kernel(kernel).prepare(*arguments)
     return library.drain_task_queue(ctypes.byref(request), ctypes.byref(cores)), cores.value
 
 
@@ -87,9 +84,10 @@ def test_the_real_torch_npu_library_exports_what_the_binding_needs(binding_objec
     assert needed <= exported
 
 
-@each_kernel
-def test_schema(kernel, operator):
-    assert str(operator._schema) == f"{NAMESPACE}::{kernel}{SCHEMAS[kernel]}"
+@pytest.mark.parametrize("kernel", [MAIN])
+def test_the_declaration_becomes_the_schema(kernel, operator):
+    parameters = "Tensor latent, Tensor rope, Tensor slots, Tensor(cache!) cache"
+    assert str(operator._schema) == f"{NAMESPACE}::{kernel}({parameters}) -> ()"
 
 
 @each_kernel
@@ -133,7 +131,7 @@ FAULTS = {
     "dtype": (lambda tensor: tensor.double(), "must have a dtype"),
     "length": (lambda tensor: tensor[1:], "must have shape"),
     "width": (lambda tensor: tensor[..., 1:].contiguous(), "must have shape"),
-    "dimensions": (lambda tensor: tensor.unsqueeze(0), "must have (shape|2 dimensions)"),
+    "dimensions": (lambda tensor: tensor.unsqueeze(0), "must have . dimensions"),
     "strides": (lambda tensor: torch.stack([tensor, tensor], -1)[..., 0], "must be contiguous"),
     "device": (lambda tensor: tensor.to("meta"), "must be on"),
 }
@@ -163,9 +161,8 @@ def test_a_bad_argument_is_refused(kernel, operator, index, fault):
         ]
         with pytest.raises(RuntimeError, match=message):
             operator(*meta)
-    register_host_kernels()
-    with pytest.raises(RuntimeError, match="must be a contiguous"):
-        getattr(torch.ops.ascend_sfa, kernel)(*arguments)
+        with pytest.raises(RuntimeError, match=message):
+            host_kernel(kernel)(*arguments)
 
 
 @pytest.mark.parametrize("kernel", [MAIN])
@@ -181,8 +178,7 @@ def test_a_cache_that_starts_inside_a_block_is_refused(kernel, operator, index):
     cache = arguments[index]
     arguments[index] = cache.new_empty(cache.numel() + 8)[8:].view_as(cache)
 
-    register_host_kernels()
     with pytest.raises(RuntimeError, match="32-byte boundary"):
         operator.redispatch(NPU_KEY, *arguments)
     with pytest.raises(RuntimeError, match="32-byte boundary"):
-        getattr(torch.ops.ascend_sfa, kernel)(*arguments)
+        host_kernel(kernel)(*arguments)

@@ -7,16 +7,15 @@ import pytest
 import torch
 from torch import Tensor
 
-from tests.kernels.build import ARCH_950, ARCH_A2_A3, build_sanitized_program
+from tests.kernels.build import ARCH_950, ARCH_A2_A3
 from tests.kernels.cases import (
-    differing_bytes,
+    INDEXER, KERNELS, MAIN, differing_bytes,
     make_arguments,
     mixed_slots,
     paged_slots,
     portable_result,
 )
-from tests.kernels.program import run_program
-from tests.kernels.protocol import INDEXER, KERNELS, MAIN, RuleViolation
+from tests.kernels.kit import RuleViolation, copies, host_kernel
 
 FLOATS = (torch.bfloat16, torch.float16)
 SLOT_DTYPES = (torch.int32, torch.int64)
@@ -28,7 +27,9 @@ each_arch = pytest.mark.parametrize("arch", [ARCH_A2_A3, ARCH_950])
 
 
 def run(kernel: str, arguments: list[Tensor], cores: int, arch: int = ARCH_A2_A3) -> list[Tensor]:
-    return run_program(build_sanitized_program(arch), kernel, arguments, cores)
+    result = copies(arguments)
+    host_kernel(kernel, arch, sanitized=True)(*result, cores=cores)
+    return result
 
 
 def assert_equals_portable(

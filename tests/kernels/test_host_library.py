@@ -5,9 +5,8 @@ import mmap
 import pytest
 import torch
 
-from tests.kernels.cases import differing_bytes, make_arguments, mixed_slots, portable_result
-from tests.kernels.host_library import register_host_kernels
-from tests.kernels.protocol import INDEXER, KERNELS, RuleViolation
+from tests.kernels.cases import INDEXER, KERNELS, differing_bytes, make_arguments, mixed_slots, portable_result
+from tests.kernels.host_library import RuleViolation, register_host_kernels
 
 
 @pytest.fixture(params=KERNELS)

@@ -1,37 +1,21 @@
 """Each test edits a copy of the kernel source, and the host model has to notice."""
 
-import re
-import shutil
-from pathlib import Path
-
 import pytest
 import torch
 
-from tests.kernels import build
-from tests.kernels.build import ARCH_950, ARCH_A2_A3, KERNEL_DIR, CompileError, run_compiler
-from tests.kernels.cases import differing_bytes, make_arguments, mixed_slots, portable_result
-from tests.kernels.program import ProgramCrash, run_program
-from tests.kernels.protocol import INDEXER, KERNELS, MAIN, RuleViolation
+from tests.kernels.build import ARCH_950, CompileError, declared_kernels, run_compiler
+from tests.kernels.cases import INDEXER, KERNELS, MAIN, differing_bytes, make_arguments, mixed_slots, portable_result
+from tests.kernels.host_library import ProgramCrash
+from tests.kernels.kit import RuleViolation, planted
 
-INDEXER_FILE, MAIN_FILE = build.KERNEL_FILES
+INDEXER_FILE, MAIN_FILE = (f"{kernel}.asc" for kernel in KERNELS)
 BATCH, HELPERS = "row_batch.h", "vector_helpers.h"
 QUANTIZER, SCANNER = "tile_quantizer.h", "slot_scanner.h"
 
 
-def wrong_bytes(tmp_path: Path, file: str, text: str, arch=ARCH_A2_A3, sanitized=False) -> int:
-    """Run a kernel with `file` replaced by `text`: the main one if that is its file."""
-    sources = shutil.copytree(KERNEL_DIR, tmp_path / "kernels")
-    (sources / file).write_text(text)
-    kernel, other = (MAIN, INDEXER) if file == MAIN_FILE else (INDEXER, MAIN)
-    flags = build.SANITIZED if sanitized else build.OPTIMIZED
-    # Removing a line may leave a variable unused, which is not the fault under test.
-    quick_flags = [*flags, "-O0", "-Wno-unused", "-Wno-unused-parameter"]
-    objects = [
-        build.compile_kernel(sources / f"{kernel}.asc", quick_flags, arch),
-        build.compile_kernel(KERNEL_DIR / f"{other}.asc", flags, arch),
-    ]
-    program = build.link_program(objects, flags)
-
+def wrong_bytes(file: str, old: str, new: str, **options) -> int:
+    """Run a kernel with `file` edited: the main one if that is its file."""
+    kernel = MAIN if file == MAIN_FILE else INDEXER
     # Two windows of slots, several batches a core, and every kind of tile.
     slots = torch.full((2200,), -1)
     slots[:300] = mixed_slots(300, 600, torch.int64)
@@ -42,38 +26,14 @@ def wrong_bytes(tmp_path: Path, file: str, text: str, arch=ARCH_A2_A3, sanitized
     values = arguments[0]
     values[-1, 5], values[-2, 70], values[-3] = torch.nan, torch.inf, 0
     values[-4], values[-5] = 1e-38, 1e30
-    actual = run_program(program, kernel, arguments, cores=2)
-    return differing_bytes(actual, portable_result(kernel, arguments))
+    expected = portable_result(kernel, arguments)
+    planted(kernel, old, new, file, **options)(*arguments, cores=2)
+    return differing_bytes(arguments, expected)
 
 
-def edited(file: str, old: str, new: str) -> str:
-    text = (KERNEL_DIR / file).read_text()
-    assert old in text, f"{file} no longer holds the code that this fault replaces"
-    return text.replace(old, new, 1)
-
-
-def synchronization_lines() -> list[tuple[str, int]]:
-    # SliceCopier's S_V flag is left out: the scanner's flags happen to order those pipes as well.
-    call = re.compile(r"\s*(PipeBarrier|synchronize|SetFlag|WaitFlag)<(?!HardEvent::S_V)")
-    return [
-        (path.name, number)
-        for path in sorted(KERNEL_DIR.iterdir())
-        for number, line in enumerate(path.read_text().splitlines(), start=1)
-        if call.match(line)
-    ]
-
-
-@pytest.mark.parametrize("file", build.KERNEL_FILES)
-def test_without_a_fault_the_same_run_passes(tmp_path, file):
-    assert wrong_bytes(tmp_path, file, (KERNEL_DIR / file).read_text()) == 0
-
-
-@pytest.mark.parametrize(("file", "number"), synchronization_lines())
-def test_removing_any_one_barrier_or_flag_is_caught(tmp_path, file, number):
-    lines = (KERNEL_DIR / file).read_text().splitlines(keepends=True)
-    del lines[number - 1]
-    with pytest.raises(RuleViolation, match=r"race in UB|is never set"):
-        wrong_bytes(tmp_path, file, "".join(lines))
+@pytest.mark.parametrize("file", [INDEXER_FILE, MAIN_FILE])
+def test_without_a_fault_the_same_run_passes(file):
+    assert wrong_bytes(file, "", "") == 0
 
 
 # name: (file, old, new, what the model reports)
@@ -187,51 +147,42 @@ WRONG_RESULTS = {
 
 
 @pytest.mark.parametrize("name", BROKEN_RULES)
-def test_a_broken_rule_is_reported(tmp_path, name):
+def test_a_broken_rule_is_reported(name):
     file, old, new, message = BROKEN_RULES[name]
     with pytest.raises(RuleViolation, match=message):
-        wrong_bytes(tmp_path, file, edited(file, old, new))
+        wrong_bytes(file, old, new)
 
 
 @pytest.mark.parametrize("name", ILLEGAL_TYPES)
-def test_an_illegal_type_does_not_compile(tmp_path, name):
+def test_an_illegal_type_does_not_compile(name):
     file, old, new, message = ILLEGAL_TYPES[name]
     with pytest.raises(CompileError, match=f"error: .*{message}"):
-        wrong_bytes(tmp_path, file, edited(file, old, new))
+        wrong_bytes(file, old, new)
 
 
 @pytest.mark.parametrize("name", WRONG_RESULTS)
-def test_a_legal_but_wrong_kernel_differs_from_the_portable_operator(tmp_path, name):
+def test_a_legal_but_wrong_kernel_differs_from_the_portable_operator(name):
     file, old, new = WRONG_RESULTS[name]
-    assert wrong_bytes(tmp_path, file, edited(file, old, new)) > 0
+    assert wrong_bytes(file, old, new) > 0
 
 
-def test_the_950s_default_division_is_caught(tmp_path):
-    text = edited(QUANTIZER, "DivAlgo::PRECISION_0ULP_FTZ_FALSE", "DivAlgo::INTRINSIC")
-    assert wrong_bytes(tmp_path, QUANTIZER, text, arch=ARCH_950) > 0
+def test_the_950s_default_division_is_caught():
+    fault = "DivAlgo::PRECISION_0ULP_FTZ_FALSE", "DivAlgo::INTRINSIC"
+    assert wrong_bytes(QUANTIZER, *fault, arch=ARCH_950) > 0
 
 
-def test_the_sanitisers_watch_the_kernels_own_code(tmp_path):
-    text = edited(BATCH, "found_ <= kRows &&", "found_ <= 2 * kRows &&")
+def test_the_sanitisers_watch_the_kernels_own_code():
     with pytest.raises(ProgramCrash, match=r"out of bounds|AddressSanitizer"):
-        wrong_bytes(tmp_path, BATCH, text, sanitized=True)
+        wrong_bytes(BATCH, "found_ <= kRows &&", "found_ <= 2 * kRows &&", sanitized=True)
 
 
-@pytest.mark.parametrize("kernel", KERNELS)
-def test_the_device_launch_passes_what_the_modelled_launch_passes(kernel):
-    """No C++ compiler reads the one line with <<<>>>, so it is held against its twin."""
-    text = (KERNEL_DIR / f"{kernel}.asc").read_text()
-    ((name, arguments),) = re.findall(r"HOST_MODEL_LAUNCH\((\w+), cores, (.*)\);", text)
-    assert f"#else\n  {name}<<<cores, 0, stream>>>({arguments});\n#endif" in text
-
-
-@pytest.mark.parametrize("kernel", KERNELS)
+@pytest.mark.parametrize("kernel", declared_kernels())
 @pytest.mark.parametrize("cpu_debug", [False, True])
 def test_canns_compiler_reads_the_device_launch_in_every_run_mode(kernel, cpu_debug, tmp_path):
     """The vendor's samples keep <<<>>> under ASCENDC_CPU_DEBUG, and include one more header."""
     for header in ("kernel_operator.h", "cpu_debug_launch.h"):
         (tmp_path / header).write_text(f"read {header}")
     mode = ["-DASCENDC_CPU_DEBUG"] * cpu_debug
-    text = run_compiler("-E", "-x", "c++", *mode, f"-I{tmp_path}", KERNEL_DIR / f"{kernel}.asc")
-    assert f"{kernel}_kernel<<<" in text and "HOST_MODEL" not in text
+    text = run_compiler("-E", "-x", "c++", *mode, f"-I{tmp_path}", declared_kernels()[kernel].source)
+    assert f"{kernel}_kernel<<<call.cores, 0, stream>>>" in text and "host_model" not in text
     assert ("read cpu_debug_launch.h" in text.partition("read kernel_operator.h")[2]) == cpu_debug

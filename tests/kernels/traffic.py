@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass
 
-from tests.kernels.cases import make_arguments, paged_slots
-from tests.kernels.host_library import VECTOR_CORES, run_in_process
-from tests.kernels.protocol import INDEXER, MAIN, Counts
+from tests.kernels.cases import INDEXER, MAIN, make_arguments, paged_slots
+from tests.kernels.host_library import VECTOR_CORES, host_kernel
+from tests.kernels.protocol import Counts
 
 # Per live token: each input value is read once and each cache byte written once.
 INPUT_BYTES = {INDEXER: 128 * 2, MAIN: (512 + 64) * 2}
@@ -47,11 +47,11 @@ class Traffic:
 
     @property
     def byte_ratio(self) -> float:
-        return (self.counts.input_bytes + self.counts.output_bytes) / self.least_bytes
+        return self.counts.moved_bytes("slots") / self.least_bytes
 
     @property
     def copies_per_token(self) -> float:
-        return self.counts.output_copies / self.live_tokens
+        return sum(each.writes for each in self.counts.tensors) / self.live_tokens
 
     @property
     def busiest_core_tokens(self) -> int:
@@ -60,5 +60,5 @@ class Traffic:
 
 def count_traffic(kernel: str, workload: Workload, cores: int = VECTOR_CORES) -> Traffic:
     slots, num_slots = paged_slots(workload.requests, workload.dcp_size, workload.interleave)
-    counts = run_in_process(kernel, make_arguments(kernel, slots, num_slots), cores)
+    counts = host_kernel(kernel)(*make_arguments(kernel, slots, num_slots), cores=cores)
     return Traffic(kernel, int((slots >= 0).sum()), counts)
