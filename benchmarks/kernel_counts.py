@@ -5,7 +5,7 @@ from pathlib import Path
 
 sys.path[0] = str(Path(__file__).resolve().parents[1])
 
-from tests.kernels.protocol import KERNELS
+from tests.kernels.cases import KERNELS
 from tests.kernels.traffic import WORKLOADS, count_traffic
 
 
@@ -22,7 +22,7 @@ def main() -> None:
             print(
                 f"| `{kernel}` | {workload} | {traffic.live_tokens:,} | {traffic.byte_ratio:.3f} "
                 f"| {traffic.copies_per_token:.3f} "
-                f"| {traffic.counts.slot_bytes / traffic.least_bytes:.2f} "
+                f"| {traffic.counts['slots'].read_bytes / traffic.least_bytes:.2f} "
                 f"| {traffic.counts.writing_cores} | {traffic.busiest_core_tokens} |"
             )
 

@@ -7,6 +7,7 @@ from types import SimpleNamespace
 import torch
 import torch.distributed as dist
 
+from tests.dry_npu.ascendc import run_on_host_model
 from tests.dry_npu.runtime import CardError
 
 _PRODUCTS = ("mm", "bmm", "addmm", "baddbmm", "matmul", "linear")
@@ -19,7 +20,7 @@ def arithmetic_of(operator):
     if operator.namespace == "npu":
         return _vendor_stand_in(operator)
     if operator.namespace == "ascend_sfa":
-        return functools.partial(_run_on_host_model, name)
+        return functools.partial(run_on_host_model, name)
     if operator.namespace == "c10d":
         return functools.partial(_send if name == "send" else _collective, operator)
     if name in _PRODUCTS and not operator._schema.is_mutable:
@@ -46,13 +47,6 @@ def _vendor_stand_in(operator):
         return STAND_INS[name](SimpleNamespace(**arguments), card)
 
     return compute
-
-
-def _run_on_host_model(kernel, *tensors):
-    from tests.kernels.host_library import VECTOR_CORES, run_in_process
-
-    if tokens := len(tensors[0]):
-        run_in_process(kernel, tensors, min(VECTOR_CORES, tokens))
 
 
 def _collective(operator, *args, **kwargs):

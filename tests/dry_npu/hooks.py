@@ -9,7 +9,7 @@ import traceback
 import torch
 import torch_npu
 
-from tests.dry_npu import judge
+from tests.dry_npu import ascendc, judge
 from tests.dry_npu.graphs import graphs
 from tests.dry_npu.runtime import CardError, Hook, runtime
 from tests.dry_npu.shadow import Shadow
@@ -56,4 +56,4 @@ def install():
 
 def _load_kernels():
     if "DRY_NPU_NO_KERNELS" not in os.environ and os.environ["DRY_NPU_BINDING"]:
-        torch.ops.load_library(os.environ["DRY_NPU_BINDING"])
+        ascendc.load_binding()

@@ -120,7 +120,7 @@ def _binding(wheel: Path) -> Path:
     flags += [f"-isystem{folder}" for folder in includes]
     # The loader finds all three among the libraries that torch_npu has brought into the process.
     needed = [f"-L{torch}/lib", f"-L{wheel}/lib", "-lc10", "-ltorch_cpu", "-ltorch_npu"]
-    headers = [build.KERNEL_DIR / "launch.h", HERE / "cann/access.h"]
+    headers = [build.KERNEL_DIR / "launch.h", build.KERNEL_DIR / "declaration.h"]
     return build.cached(
         "binding.so",
         [*sources, *headers, torch / "version.py", wheel / "version.py"],

@@ -44,7 +44,7 @@ def admit(number: int, description: bytes) -> None:
         outcome is Outcome.UNLISTED and "DRY_NPU_STRICT" in os.environ
     ):
         raise CardError(describe(call, chip))
-    label = call.kernel if call.kernel.startswith(ASCENDC) else str(call)
+    label = str(call).replace(f"aclnn{ASCENDC}", ASCENDC, 1)
     remark = "" if outcome is Outcome.AI_CORE else f" !{outcome.name}"
     runtime.dry_accept(number, f"{label}{remark}".encode())
 

@@ -125,7 +125,11 @@ def link_library(kernel: Path) -> Path:
 
 
 def link_sanitized_program(kernel: Path) -> Path:
-    objects = [kernel, *compile_model(SANITIZED), compile_object(HARNESS_DIR / "main.cpp", SANITIZED)]
+    objects = [
+        kernel,
+        *compile_model(SANITIZED),
+        compile_object(HARNESS_DIR / "main.cpp", SANITIZED),
+    ]
     # With a randomised load address, older ASan runtimes crash at start on recent Linux kernels.
     return link("run_kernel", objects, [*SANITIZED, "-no-pie"])
 

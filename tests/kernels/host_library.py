@@ -65,10 +65,14 @@ class HostKernel:
         return request
 
     def _run_program(self, request: Request) -> Counts:
-        spans = [(request.tensors[i].data, request.span_bytes[i]) for i in range(request.tensor_count)]
+        spans = [
+            (request.tensors[i].data, request.span_bytes[i]) for i in range(request.tensor_count)
+        ]
         result = subprocess.run(
             [self._program, self.name],
-            input=b"".join([bytes(request), *(ctypes.string_at(*span) for span in spans if span[1])]),
+            input=b"".join(
+                [bytes(request), *(ctypes.string_at(*span) for span in spans if span[1])]
+            ),
             capture_output=True,
             # The leak check needs ptrace, which containers often forbid.
             env={**os.environ, "ASAN_OPTIONS": "detect_leaks=0"},

@@ -63,7 +63,9 @@ def check(
     counts = kernel(*actual, cores=cores)
     portable(*expected)
     names = [each.name for each in torch._C.parse_schema(kernel.name + kernel.schema).arguments]
-    tensors = [each for each in zip(names, actual, expected, strict=True) if torch.is_tensor(each[1])]
+    tensors = [
+        each for each in zip(names, actual, expected, strict=True) if torch.is_tensor(each[1])
+    ]
     for name, ours, theirs in tensors:
         if name in (close or {}):
             close[name](ours, theirs)

@@ -1,6 +1,16 @@
 """Python's side of csrc_ascendc/launch.h, harness/entry.h and host_model/machine.h."""
 
-from ctypes import Structure, c_char_p, c_double, c_int32, c_int64, c_uint8, c_uint32, c_uint64, c_void_p
+from ctypes import (
+    Structure,
+    c_char_p,
+    c_double,
+    c_int32,
+    c_int64,
+    c_uint8,
+    c_uint32,
+    c_uint64,
+    c_void_p,
+)
 
 MAX_TENSORS = 32
 MAX_RANK = 4
@@ -38,7 +48,9 @@ class Request(Structure):
 class Traffic(Structure):
     """Of one tensor. `reads` and `writes` count copies."""
 
-    _fields_ = tuple((name, c_uint64) for name in ("read_bytes", "written_bytes", "reads", "writes"))
+    _fields_ = tuple(
+        (name, c_uint64) for name in ("read_bytes", "written_bytes", "reads", "writes")
+    )
 
 
 class Counts(Structure):

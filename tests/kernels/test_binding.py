@@ -14,7 +14,15 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 from tests.kernels import build
-from tests.kernels.cases import INDEXER, KERNELS, MAIN, differing_bytes, make_arguments, mixed_slots, portable_result
+from tests.kernels.cases import (
+    INDEXER,
+    KERNELS,
+    MAIN,
+    differing_bytes,
+    make_arguments,
+    mixed_slots,
+    portable_result,
+)
 from tests.kernels.host_library import host_kernel
 from tests.vendor_wheel import torch_npu_root
 

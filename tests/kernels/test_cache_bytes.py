@@ -9,7 +9,10 @@ from torch import Tensor
 
 from tests.kernels.build import ARCH_950, ARCH_A2_A3
 from tests.kernels.cases import (
-    INDEXER, KERNELS, MAIN, differing_bytes,
+    INDEXER,
+    KERNELS,
+    MAIN,
+    differing_bytes,
     make_arguments,
     mixed_slots,
     paged_slots,

@@ -5,7 +5,14 @@ import mmap
 import pytest
 import torch
 
-from tests.kernels.cases import INDEXER, KERNELS, differing_bytes, make_arguments, mixed_slots, portable_result
+from tests.kernels.cases import (
+    INDEXER,
+    KERNELS,
+    differing_bytes,
+    make_arguments,
+    mixed_slots,
+    portable_result,
+)
 from tests.kernels.host_library import RuleViolation, register_host_kernels
 
 

@@ -4,7 +4,15 @@ import pytest
 import torch
 
 from tests.kernels.build import ARCH_950, CompileError, declared_kernels, run_compiler
-from tests.kernels.cases import INDEXER, KERNELS, MAIN, differing_bytes, make_arguments, mixed_slots, portable_result
+from tests.kernels.cases import (
+    INDEXER,
+    KERNELS,
+    MAIN,
+    differing_bytes,
+    make_arguments,
+    mixed_slots,
+    portable_result,
+)
 from tests.kernels.host_library import ProgramCrash
 from tests.kernels.kit import RuleViolation, planted
 
@@ -183,6 +191,8 @@ def test_canns_compiler_reads_the_device_launch_in_every_run_mode(kernel, cpu_de
     for header in ("kernel_operator.h", "cpu_debug_launch.h"):
         (tmp_path / header).write_text(f"read {header}")
     mode = ["-DASCENDC_CPU_DEBUG"] * cpu_debug
-    text = run_compiler("-E", "-x", "c++", *mode, f"-I{tmp_path}", declared_kernels()[kernel].source)
+    text = run_compiler(
+        "-E", "-x", "c++", *mode, f"-I{tmp_path}", declared_kernels()[kernel].source
+    )
     assert f"{kernel}_kernel<<<call.cores, 0, stream>>>" in text and "host_model" not in text
     assert ("read cpu_debug_launch.h" in text.partition("read kernel_operator.h")[2]) == cpu_debug

@@ -60,4 +60,7 @@ def test_other_ranks_tokens_cost_no_copies_and_no_scalar_work(kernel):
     traffic = count_traffic(kernel, DCP_PREFILL, cores=48)
     assert copies(traffic.counts)[0] <= 0.2 * traffic.live_tokens
     # A bit for each of the 16,384 words, 64 at a time, and both words of each of its own slots.
-    assert traffic.counts.busiest_core_scalar_accesses <= 16384 // 64 + 64 + 2 * traffic.busiest_core_tokens
+    assert (
+        traffic.counts.busiest_core_scalar_accesses
+        <= 16384 // 64 + 64 + 2 * traffic.busiest_core_tokens
+    )
