@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from vllm_ascend_sfa.ops.cache_write import portable as cache_write
 from tests.kernels.kit import as_bytes
+from vllm_ascend_sfa.ops.cache_write import portable as cache_write
 
 INDEXER = "write_indexer_c8"
 MAIN = "write_main_c8"
