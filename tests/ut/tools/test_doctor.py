@@ -145,3 +145,12 @@ def test_a_child_that_fails_or_hangs_ends_those_that_wait(job, seconds, problem)
     with pytest.raises(ChildError, match=problem) as caught:
         run_together([job, partial(time.sleep, 60)], seconds)
     assert caught.value.index == 0 and psutil.Process().children() == before
+
+
+def test_a_failed_rehearsal_names_the_runners_function_that_raised():
+    from vllm_ascend_sfa.runner.report import describe_layout
+    from vllm_ascend_sfa.tools.doctor.runner import _replacement_behind
+
+    with pytest.raises(AttributeError) as raised:
+        describe_layout(None)
+    assert _replacement_behind(raised.value) == " in report.describe_layout"

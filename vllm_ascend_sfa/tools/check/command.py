@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 from vllm_ascend_sfa.errors import ConfigurationError
+from vllm_ascend_sfa.models import families
 from vllm_ascend_sfa.tools.check.record_check import (
     ROUNDED_TOLERANCE,
     compare_checkpoint,
@@ -16,7 +17,7 @@ from vllm_ascend_sfa.tools.comparison.measures import FP32_TOLERANCE
 from vllm_ascend_sfa.tools.comparison.report import Outcome, format_table
 from vllm_ascend_sfa.tools.engine_process import EngineError
 from vllm_ascend_sfa.tools.processes import exit_on_termination
-from vllm_ascend_sfa.tools.tiny_model.model import ARCHITECTURES
+from vllm_ascend_sfa.tools.tiny_model.model import TinyModel
 
 SUMMARY = "check that vLLM computes the right answers with the given engine flags"
 
@@ -46,7 +47,7 @@ def _parser() -> argparse.ArgumentParser:
         allow_abbrev=False,
     )
     add = parser.add_argument
-    add("--architecture", choices=ARCHITECTURES, help=f"default: {ARCHITECTURES[0]}")
+    add("--architecture", choices=list(families()), help=f"default: {TinyModel.architecture}")
     add("--verbose", action="store_true", help="show the engine's log")
     add = parser.add_argument_group("your own checkpoint").add_argument
     add("--model", metavar="DIR", type=Path, help="needs --record or --against")
@@ -93,4 +94,4 @@ def _check(options: argparse.Namespace, flags: list[str]) -> Outcome:
         return compare_checkpoint(
             options.model, options.against, flags, options.verbose, options.tolerance
         )
-    return check_tiny_models(options.architecture or ARCHITECTURES[0], flags, options.verbose)
+    return check_tiny_models(options.architecture or TinyModel.architecture, flags, options.verbose)
