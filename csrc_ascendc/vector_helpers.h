@@ -43,6 +43,26 @@ __aicore__ inline LocalTensor<uint16_t> as_bits(const LocalTensor<T>& tensor) {
   return tensor.template ReinterpretCast<uint16_t>();
 }
 
+#ifndef ASCEND_SFA_INTEGERS_WRAP
+#define ASCEND_SFA_INTEGERS_WRAP(wrap)
+#endif
+
+// Modulo 2^32. The vendor documents that only for the 950, so the host model refuses overflow
+// everywhere else, and a kernel that calls these needs a probe that compares every bit.
+__aicore__ inline void wrapping_muls(const LocalTensor<int32_t>& dst,
+                                     const LocalTensor<int32_t>& src, int32_t factor, int32_t count) {
+  ASCEND_SFA_INTEGERS_WRAP(true);
+  Muls(dst, src, factor, count);
+  ASCEND_SFA_INTEGERS_WRAP(false);
+}
+
+__aicore__ inline void wrapping_adds(const LocalTensor<int32_t>& dst,
+                                     const LocalTensor<int32_t>& src, int32_t term, int32_t count) {
+  ASCEND_SFA_INTEGERS_WRAP(true);
+  Adds(dst, src, term, count);
+  ASCEND_SFA_INTEGERS_WRAP(false);
+}
+
 // Copies a slice that starts at any element, where ordinary operands start on a block boundary.
 template <typename T, uint32_t kMaxCount>
 class SliceCopier {

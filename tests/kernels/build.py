@@ -117,7 +117,7 @@ def link(name: str, objects: Sequence[Path], flags: Sequence[str]) -> Path:
 @functools.cache
 def model_library() -> Path:
     objects = [*compile_model(OPTIMIZED), compile_object(HARNESS_DIR / "declarations.cpp", QUICK)]
-    return link("libhost_model.so", objects, ["-shared", "-Wl,-Bsymbolic"])
+    return link("libhost_model.so", objects, ["-shared", "-Wl,-Bsymbolic", "-ldl"])
 
 
 def link_library(kernel: Path) -> Path:

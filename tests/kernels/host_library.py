@@ -112,6 +112,11 @@ def register_host_kernels() -> torch.library.Library:
     return library
 
 
+def leave_out_barrier(place: str | None) -> list[str]:
+    """Described in host_model/pipes.cpp."""
+    return _model().leave_out_barrier(None if place is None else place.encode()).decode().split()
+
+
 def _call_for_effect(function, *arguments) -> None:
     function(*arguments)
 
@@ -123,25 +128,21 @@ def _library(source: Path, arch: int) -> Path:
 @functools.cache
 def _model() -> ctypes.CDLL:
     model = ctypes.CDLL(str(build.model_library()))
-    for function in (model.run_kernel, model.prepare_launch, model.read_declaration):
+    for function in (
+        model.run_kernel,
+        model.prepare_launch,
+        model.read_declaration,
+        model.leave_out_barrier,
+    ):
         function.restype = ctypes.c_char_p
     return model
 
 
 @functools.cache
-def _declarations(library: Path) -> dict:
-    """Read at once, before a later library takes the same names."""
-    ctypes.CDLL(str(library))
-    found = {}
-    for name in build.declared_kernels():
-        entry = ctypes.c_void_p(), ctypes.c_void_p(), ctypes.c_char_p()
-        found[name] = _model().read_declaration(name.encode(), *map(ctypes.byref, entry)), entry
-    return found
-
-
 def _load(library: Path, name: str) -> tuple[ctypes.c_void_p, ctypes.c_void_p, str]:
-    refusal, (declaration, kernel, schema) = _declarations(library)[name]
-    if refusal:
+    declaration, kernel, schema = ctypes.c_void_p(), ctypes.c_void_p(), ctypes.c_char_p()
+    results = map(ctypes.byref, (declaration, kernel, schema))
+    if refusal := _model().read_declaration(bytes(library), name.encode(), *results):
         raise build.CompileError(refusal.decode())
     return declaration, kernel, schema.value.decode()
 

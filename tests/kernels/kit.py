@@ -14,10 +14,28 @@ from torch import Tensor
 
 from tests.kernels import build
 from tests.kernels.build import ARCH_950, ARCH_A2_A3
-from tests.kernels.host_library import VECTOR_CORES, HostKernel, RuleViolation, host_kernel
+from tests.kernels.host_library import (
+    VECTOR_CORES,
+    HostKernel,
+    RuleViolation,
+    host_kernel,
+    leave_out_barrier,
+)
 from tests.kernels.protocol import Counts
 
-__all__ = ["ARCH_950", "RuleViolation", "assert_caught", "check", "host_kernel", "noise", "planted"]
+__all__ = [
+    "ARCH_950",
+    "RuleViolation",
+    "as_bytes",
+    "assert_barriers_needed",
+    "assert_caught",
+    "check",
+    "compiled",
+    "copies",
+    "host_kernel",
+    "noise",
+    "planted",
+]
 
 
 def noise(*shape: int, dtype: torch.dtype, seed: int = 0) -> Tensor:
@@ -104,10 +122,43 @@ def planted(
         return HostKernel(name, library, build.link_sanitized_program(checked))
 
 
+def compiled(name: str, text: str) -> HostKernel:
+    """A kernel whose source is part of a test."""
+    with tempfile.TemporaryDirectory() as folder:
+        source = Path(folder, f"{name}.asc")
+        source.write_text(text)
+        return HostKernel(name, build.link_library(build.compile_kernel(source, build.QUICK)))
+
+
 def assert_caught(faulty: HostKernel, portable, arguments, rule: str | None = None, **options):
     """The model reports a broken `rule`, a pattern. With no rule, the results differ."""
     with pytest.raises(RuleViolation if rule else AssertionError, match=rule):
         check(faulty, portable, arguments, **options)
+
+
+def assert_barriers_needed(name: str, *calls: Sequence, cores: int = 1) -> None:
+    """Leaving out any one PipeBarrier that the calls reach must be reported as a race."""
+
+    def races(arguments: Sequence) -> bool:
+        try:
+            host_kernel(name)(*copies(arguments), cores=cores)
+        except RuleViolation as violation:
+            if "race in" not in str(violation):
+                raise
+            return True
+        return False
+
+    try:
+        leave_out_barrier("")
+        assert not any(map(races, calls))
+        places, needless = leave_out_barrier(""), []
+        for place in places:
+            leave_out_barrier(place)
+            if not any(map(races, calls)):
+                needless.append(place)
+    finally:
+        leave_out_barrier(None)
+    assert places and not needless, f"no race shows without the barriers at {needless}"
 
 
 def _storage_bytes(tensor: Tensor) -> Tensor:

@@ -14,16 +14,14 @@ from tests.kernels.cases import (
     portable_result,
 )
 from tests.kernels.host_library import ProgramCrash
-from tests.kernels.kit import RuleViolation, planted
+from tests.kernels.kit import RuleViolation, assert_barriers_needed, planted
 
 INDEXER_FILE, MAIN_FILE = (f"{kernel}.asc" for kernel in KERNELS)
 BATCH, HELPERS = "row_batch.h", "vector_helpers.h"
 QUANTIZER, SCANNER = "tile_quantizer.h", "slot_scanner.h"
 
 
-def wrong_bytes(file: str, old: str, new: str, **options) -> int:
-    """Run a kernel with `file` edited: the main one if that is its file."""
-    kernel = MAIN if file == MAIN_FILE else INDEXER
+def hard_arguments(kernel: str) -> list[torch.Tensor]:
     # Two windows of slots, several batches a core, and every kind of tile.
     slots = torch.full((2200,), -1)
     slots[:300] = mixed_slots(300, 600, torch.int64)
@@ -34,6 +32,13 @@ def wrong_bytes(file: str, old: str, new: str, **options) -> int:
     values = arguments[0]
     values[-1, 5], values[-2, 70], values[-3] = torch.nan, torch.inf, 0
     values[-4], values[-5] = 1e-38, 1e30
+    return arguments
+
+
+def wrong_bytes(file: str, old: str, new: str, **options) -> int:
+    """Run a kernel with `file` edited: the main one if that is its file."""
+    kernel = MAIN if file == MAIN_FILE else INDEXER
+    arguments = hard_arguments(kernel)
     expected = portable_result(kernel, arguments)
     planted(kernel, old, new, file, **options)(*arguments, cores=2)
     return differing_bytes(arguments, expected)
@@ -42,6 +47,11 @@ def wrong_bytes(file: str, old: str, new: str, **options) -> int:
 @pytest.mark.parametrize("file", [INDEXER_FILE, MAIN_FILE])
 def test_without_a_fault_the_same_run_passes(file):
     assert wrong_bytes(file, "", "") == 0
+
+
+@pytest.mark.parametrize("kernel", KERNELS)
+def test_removing_any_one_barrier_is_caught(kernel):
+    assert_barriers_needed(kernel, hard_arguments(kernel), cores=2)
 
 
 # name: (file, old, new, what the model reports)
@@ -140,10 +150,6 @@ ILLEGAL_TYPES = {
     ),
     "repeat count narrowed silently": (
         MAIN_FILE, "kRopeWidth, repeats", "kRopeWidth, rows", "conversion",
-    ),
-    "scalar write to global memory": (
-        INDEXER_FILE, "outputs_.FreeTensor(", "scale_cache_.SetValue(0, 0); outputs_.FreeTensor(",
-        "SetValue",
     ),
 }  # fmt: skip
 

@@ -1,4 +1,6 @@
 // The binding's argument checks, for Python. A function that returns text gives null for success.
+#include <dlfcn.h>
+
 #include <map>
 
 #include "declaration.h"
@@ -7,7 +9,9 @@
 using namespace ascend_sfa;
 
 namespace {
-std::map<std::string, Kernel> latest_kernels;
+// By library and name, since a copy with a planted fault has the name of its original.
+std::map<std::pair<std::string, std::string>, Kernel> kernels;
+std::string loading;
 
 template <typename Action>
 const char* refusal_of(Action action) {
@@ -22,15 +26,16 @@ const char* refusal_of(Action action) {
 }  // namespace
 
 bool ascend_sfa::register_kernel(const Kernel& kernel) {
-  return latest_kernels[kernel.name] = kernel, true;
+  return kernels[{loading, kernel.name}] = kernel, true;
 }
 
 extern "C" {
-// Of the library that was loaded last, since a copy with a planted fault has the same name.
-const char* read_declaration(const char* name, const Declaration** declaration,
+const char* read_declaration(const char* library, const char* name, const Declaration** declaration,
                              const Kernel** kernel, const char** schema) {
   return refusal_of([&] {
-    *declaration = new Declaration(latest_kernels.at(name));
+    loading = library;
+    if (!dlopen(library, RTLD_NOW)) throw std::runtime_error(dlerror());
+    *declaration = new Declaration(kernels.at({library, name}));
     *kernel = &(*declaration)->kernel;
     *schema = (*declaration)->schema.c_str();
   });

@@ -15,6 +15,8 @@
 #define ASCEND_SFA_LAUNCH(kernel, cores, stream, ...) \
   host_model::launch(cores, [&] { kernel(__VA_ARGS__); })
 
+#define ASCEND_SFA_INTEGERS_WRAP(wrap) host_model::integers_wrap = wrap
+
 namespace host_model {
 
 template <typename Call>

@@ -31,6 +31,7 @@ void fail(const char* format, ...) {
 
 void run_on_cores(uint32_t cores, void (*kernel)(void*), void* arguments) {
   counts = {};
+  integers_wrap = false;
   launched_cores = cores;
   running_core = 0;
   current.name = "launch";
@@ -47,6 +48,7 @@ void run_on_cores(uint32_t cores, void (*kernel)(void*), void* arguments) {
     current.name = "end of kernel";
     drain_queues();
     check_no_flag_is_left();
+    check_data_cache_is_clean();
     const uint64_t bytes = counts.output_bytes - bytes_before;
     counts.writing_cores += bytes > 0;
     const auto raise = [](uint64_t& most, uint64_t value) { most = std::max(most, value); };

@@ -59,6 +59,8 @@ void issue(Pipe pipe, const char* name);
 bool has_finished(Pipe pipe, uint32_t number);
 const char* pipe_name(Pipe pipe);
 void barrier(Pipe pipe);
+// A barrier that the kernel has written. A test can have those of one line left out.
+void written_barrier(Pipe pipe, const char* file, int line);
 int32_t unused_event_id(Pipe from, Pipe to);
 void set_flag(Pipe from, Pipe to, int32_t id);
 void wait_flag(Pipe from, Pipe to, int32_t id);
@@ -113,14 +115,26 @@ struct CopyShape {
   uint32_t block_bytes;
   uint64_t gm_gap_bytes;
   uint64_t ub_gap_blocks;
+  uint32_t left_padding = 0, right_padding = 0;  // in bytes
+  const void* padding_value = nullptr;
 };
 
 void reset_global_memory();
 void declare_tensor(const void* data, uint64_t bytes, bool is_output);
 void copy_in(UbRef dst, GmRef src, const CopyShape& shape);
 void copy_out(GmRef dst, UbRef src, const CopyShape& shape);
+// The scalar unit's path, through its core's data cache.
+void read_cached(GmRef src, uint32_t bytes, void* out);
+void write_cached(GmRef dst, uint32_t bytes, const void* data);
+void clean_data_cache();
+void check_data_cache_is_clean();
 
 // vector_unit.cpp
+
+enum class Reduction { SUM, MAX, MIN };
+enum class Comparison { LT, GT, EQ, LE, GE, NE };
+
+extern bool integers_wrap;
 
 struct Operand {
   UbRef tensor;
@@ -144,9 +158,17 @@ struct Elementwise {
 
 void run_strided(const Elementwise& instruction, uint64_t mask, int64_t repeats);
 void run_contiguous(Elementwise instruction, int64_t count);
-void reduce_max(UbRef dst, int32_t dst_stride, const Operand& src, int32_t mask, int32_t repeats);
+// A sum has the order of a binary tree. Of equal values, the first gives the index.
+void reduce(Reduction kind, bool gives_index, UbRef dst, int32_t dst_stride, const Operand& src,
+            int32_t mask, int32_t repeats);
 void broadcast_to_blocks(const Operand& dst, UbRef src, uint32_t repeats);
-void compare_equal(UbRef dst, UbRef src, int32_t value, uint32_t count);
+// In these two, `scalar` stands in for an absent `b`.
+void compare_words(const char* name, UbRef dst, UbRef a, const Operand& b, uint32_t scalar,
+                   bool are_floats, Comparison comparison, uint32_t count);
+void select_words(UbRef dst, UbRef bits, UbRef a, const Operand& b, uint32_t scalar, uint32_t count);
+// Keeps the elements that `bits` marks, or else one of the vendor's patterns. Returns their number.
+uint64_t compact(UbRef dst, const Operand& src, const Operand& bits, uint32_t pattern,
+                 uint64_t lanes, uint32_t repeats);
 void gather(UbRef dst, UbRef src, UbRef offsets, uint32_t base, uint32_t element_bytes,
             uint32_t count);
 

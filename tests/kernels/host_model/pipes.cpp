@@ -1,6 +1,9 @@
 // Ordering between and within a core's pipes, as a vector clock per pipe.
 #include <algorithm>
 #include <array>
+#include <cstring>
+#include <set>
+#include <string>
 
 #include "machine.h"
 
@@ -25,6 +28,10 @@ struct Pipes {
   Clock known[kPipeCount];
   Flag flags[kPipeCount][kPipeCount][kEventIds];
 } pipes;
+
+std::set<std::string> barrier_lines;
+std::string left_out_barrier;
+bool is_listing_barriers = false;
 
 Flag& flag(Pipe from, Pipe to, int32_t id) {
   if (id < 0 || id >= kEventIds) fail("event id %d is outside 0-7", id);
@@ -51,6 +58,28 @@ void issue(Pipe pipe, const char* name) {
 bool has_finished(Pipe pipe, uint32_t number) { return pipes.known[current.pipe][pipe] >= number; }
 
 void barrier(Pipe pipe) { pipes.known[pipe][pipe] = pipes.issued[pipe]; }
+
+void written_barrier(Pipe pipe, const char* file, int line) {
+  if (is_listing_barriers) {
+    const char* folder_end = std::strrchr(file, '/');
+    const std::string place = (folder_end ? folder_end + 1 : file) + (":" + std::to_string(line));
+    barrier_lines.insert(place);
+    if (place == left_out_barrier) return;
+  }
+  barrier(pipe);
+}
+
+// `place` is "file:line", "" to leave none out, or null to stop listing. Returns the places of the
+// barriers met since the last call.
+extern "C" const char* leave_out_barrier(const char* place) {
+  static std::string listing;
+  listing.clear();
+  for (const std::string& line : barrier_lines) listing += line + " ";
+  barrier_lines.clear();
+  is_listing_barriers = place != nullptr;
+  left_out_barrier = place ? place : "";
+  return listing.c_str();
+}
 
 int32_t unused_event_id(Pipe from, Pipe to) {
   for (int32_t id = 0; id < kEventIds; ++id) {

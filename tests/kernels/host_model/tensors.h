@@ -1,7 +1,4 @@
 // The vendor's tensors, buffers, queues, flags and copies. Signatures follow CANN 9.1.
-//
-// GlobalTensor has no GetValue or SetValue on purpose. They go through a per-core cache that is
-// written back in 64-byte lines, so cores would overwrite their neighbours.
 #pragma once
 
 #include "arithmetic.h"
@@ -56,8 +53,26 @@ class GlobalTensor {
     return {{ref.address + offset * sizeof(T), ref.begin, ref.end}};
   }
 
+  T GetValue(const uint64_t offset) const {
+    T value;
+    host_model::read_cached((*this)[offset].ref, sizeof value, &value);
+    return value;
+  }
+
+  void SetValue(const uint64_t offset, T value) {
+    host_model::write_cached((*this)[offset].ref, sizeof value, &value);
+  }
+
   host_model::GmRef ref;
 };
+
+enum class CacheLine { ENTIRE_DATA_CACHE };
+enum class DcciDst { CACHELINE_OUT };
+
+template <typename T, CacheLine entireType, DcciDst dcciDst>
+void DataCacheCleanAndInvalid(const GlobalTensor<T>&) {
+  host_model::clean_data_cache();
+}
 
 template <TPosition pos>
 class TBuf {
@@ -100,10 +115,18 @@ class TQue {
 };
 
 enum class HardEvent : uint8_t {
-  MTE2_V = host_model::kLoad << 4 | host_model::kVector,
-  S_MTE2 = host_model::kScalar << 4 | host_model::kLoad,
   S_V = host_model::kScalar << 4 | host_model::kVector,
+  S_MTE2 = host_model::kScalar << 4 | host_model::kLoad,
+  S_MTE3 = host_model::kScalar << 4 | host_model::kStore,
   V_S = host_model::kVector << 4 | host_model::kScalar,
+  V_MTE2 = host_model::kVector << 4 | host_model::kLoad,
+  V_MTE3 = host_model::kVector << 4 | host_model::kStore,
+  MTE2_S = host_model::kLoad << 4 | host_model::kScalar,
+  MTE2_V = host_model::kLoad << 4 | host_model::kVector,
+  MTE2_MTE3 = host_model::kLoad << 4 | host_model::kStore,
+  MTE3_S = host_model::kStore << 4 | host_model::kScalar,
+  MTE3_V = host_model::kStore << 4 | host_model::kVector,
+  MTE3_MTE2 = host_model::kStore << 4 | host_model::kLoad,
 };
 
 namespace detail {
@@ -141,8 +164,8 @@ void WaitFlag(int32_t eventID) {
 }
 
 template <pipe_t pipe>
-void PipeBarrier() {
-  host_model::barrier(host_model::Pipe(pipe));
+void PipeBarrier(const char* file = __builtin_FILE(), int line = __builtin_LINE()) {
+  host_model::written_barrier(host_model::Pipe(pipe), file, line);
 }
 
 struct DataCopyExtParams {
@@ -156,16 +179,29 @@ struct DataCopyExtParams {
   uint32_t dstStride;
 };
 
-// Only the default, which leaves the rest of the last block undefined.
+// The default leaves the rest of the last block undefined.
 template <typename T>
-struct DataCopyPadExtParams {};
+struct DataCopyPadExtParams {
+  DataCopyPadExtParams() {}
+  DataCopyPadExtParams(bool is_pad, uint8_t left, uint8_t right, T value)
+      : isPad(is_pad), leftPadding(left), rightPadding(right), paddingValue(value) {}
+
+  bool isPad = false;
+  uint8_t leftPadding = 0, rightPadding = 0;
+  T paddingValue = {};
+};
 
 template <typename T>
 void DataCopyPad(const LocalTensor<T>& dst, const GlobalTensor<T>& src,
-                 const DataCopyExtParams& params, const DataCopyPadExtParams<T>&) {
-  host_model::copy_in(
-      dst.ref, src.ref,
-      {sizeof(T), params.blockCount, params.blockLen, params.srcStride, params.dstStride});
+                 const DataCopyExtParams& params, const DataCopyPadExtParams<T>& padding) {
+  constexpr uint32_t size = sizeof(T);
+  if constexpr (size == 8) {
+    if (padding.paddingValue != 0) host_model::fail("64-bit padding must be 0");
+  }
+  host_model::copy_in(dst.ref, src.ref,
+                      {size, params.blockCount, params.blockLen, params.srcStride, params.dstStride,
+                       padding.leftPadding * size, padding.rightPadding * size,
+                       padding.isPad ? &padding.paddingValue : nullptr});
 }
 
 template <typename T>

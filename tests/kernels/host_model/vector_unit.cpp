@@ -1,10 +1,14 @@
 // How vector instructions address UB: masks, repeats, and block and repeat strides.
 #include <algorithm>
 #include <cmath>
+#include <vector>
 
 #include "machine.h"
 
 namespace host_model {
+
+bool integers_wrap = false;
+
 namespace {
 
 constexpr uint32_t kBlocksPerRepeat = kRepeatBytes / kBlockBytes;
@@ -90,19 +94,29 @@ void run_contiguous(Elementwise instruction, int64_t count) {
   run_repeats(instruction, repeats, lanes, count - (repeats - 1) * lanes);
 }
 
-void reduce_max(UbRef dst, int32_t dst_stride, const Operand& src, int32_t mask, int32_t repeats) {
+void reduce(Reduction kind, bool gives_index, UbRef dst, int32_t dst_stride, const Operand& src,
+            int32_t mask, int32_t repeats) {
   issue(kVector, "ReduceRepeat");
   check_mask(mask, kWordsPerRepeat);
   check_repeats(repeats);
   check_aligned(src.tensor);
   for (int32_t repeat = 0; repeat < repeats; ++repeat) {
-    float values[kWordsPerRepeat];
+    float values[kWordsPerRepeat] = {};
     read_repeat(src, repeat, mask, values, false);
-    if (std::any_of(values, values + mask, [](float value) { return std::isnan(value); })) {
+    const float* chosen = values;
+    if (kind == Reduction::SUM) {
+      for (uint32_t sums = kWordsPerRepeat / 2; sums > 0; sums /= 2) {
+        for (uint32_t i = 0; i < sums; ++i) values[i] = values[2 * i] + values[2 * i + 1];
+      }
+    } else if (std::any_of(values, values + mask, [](float value) { return std::isnan(value); })) {
       fail("the result for NaN is undocumented");
+    } else {
+      chosen = kind == Reduction::MAX ? std::max_element(values, values + mask)
+                                      : std::min_element(values, values + mask);
     }
+    const auto index = static_cast<uint32_t>(chosen - values);
     write_ub(dst, repeat * dst_stride * sizeof(float), sizeof(float),
-             std::max_element(values, values + mask));
+             gives_index ? static_cast<const void*>(&index) : chosen);
   }
 }
 
@@ -122,21 +136,70 @@ void broadcast_to_blocks(const Operand& dst, UbRef src, uint32_t repeats) {
   }
 }
 
-void compare_equal(UbRef dst, UbRef src, int32_t value, uint32_t count) {
-  issue(kVector, "Compares");
+void compare_words(const char* name, UbRef dst, UbRef a, const Operand& b, uint32_t scalar,
+                   bool are_floats, Comparison comparison, uint32_t count) {
+  issue(kVector, name);
   if (count % kWordsPerRepeat != 0) fail("the count is not a whole number of repeats");
+  if (!are_floats && comparison != Comparison::EQ) fail("A2/A3 compare integers only for equality");
   check_repeats(count / kWordsPerRepeat);
-  check_aligned(dst);
-  check_aligned(src);
+  for (UbRef tensor : {dst, a, b.tensor}) check_aligned(tensor);
   for (uint32_t repeat = 0; repeat < count / kWordsPerRepeat; ++repeat) {
-    int32_t values[kWordsPerRepeat];
-    read_ub(src, repeat * kRepeatBytes, kRepeatBytes, values);
+    uint32_t left[kWordsPerRepeat], right[kWordsPerRepeat];
+    std::fill_n(right, kWordsPerRepeat, scalar);
+    read_ub(a, repeat * kRepeatBytes, kRepeatBytes, left);
+    read_repeat(b, repeat, kWordsPerRepeat, right, false);
     uint64_t bits = 0;
     for (uint32_t lane = 0; lane < kWordsPerRepeat; ++lane) {
-      bits |= uint64_t{values[lane] == value} << lane;
+      const auto x = __builtin_bit_cast(float, left[lane]), y = __builtin_bit_cast(float, right[lane]);
+      const bool holds[] = {x < y, x > y, x == y, x <= y, x >= y, x != y};
+      bits |= uint64_t{are_floats ? holds[int(comparison)] : left[lane] == right[lane]} << lane;
     }
     write_ub(dst, repeat * sizeof bits, sizeof bits, &bits);
   }
+}
+
+void select_words(UbRef dst, UbRef bits, UbRef a, const Operand& b, uint32_t scalar, uint32_t count) {
+  issue(kVector, "Select");
+  check_repeats((count + kWordsPerRepeat - 1) / kWordsPerRepeat);
+  for (UbRef tensor : {dst, bits, a, b.tensor}) check_aligned(tensor);
+  for (uint32_t repeat = 0; repeat * kWordsPerRepeat < count; ++repeat) {
+    const uint32_t lanes = std::min(kWordsPerRepeat, count - repeat * kWordsPerRepeat);
+    uint32_t chosen[kWordsPerRepeat], other[kWordsPerRepeat];
+    uint64_t mask = 0;
+    std::fill_n(other, lanes, scalar);
+    read_ub(bits, repeat * sizeof mask, (lanes + 7) / 8, &mask);
+    read_ub(a, repeat * kRepeatBytes, lanes * 4, chosen, a.address == dst.address);
+    read_repeat(b, repeat, lanes, other, b.tensor.address == dst.address);
+    for (uint32_t lane = 0; lane < lanes; ++lane) {
+      if ((mask >> lane & 1) == 0) chosen[lane] = other[lane];
+    }
+    write_ub(dst, repeat * kRepeatBytes, lanes * 4, chosen);
+  }
+}
+
+uint64_t compact(UbRef dst, const Operand& src, const Operand& bits, uint32_t pattern,
+                 uint64_t lanes, uint32_t repeats) {
+  static constexpr uint8_t kPatterns[] = {0, 0x55, 0xAA, 0x11, 0x22, 0x44, 0x88, 0xFF};
+  issue(kVector, "GatherMask");
+  if (bits.element_bytes == 0 && (pattern < 1 || pattern > 7)) fail("the pattern is outside 1-7");
+  if (lanes == 0 || repeats == 0) fail("there is nothing to gather");
+  for (UbRef tensor : {dst, src.tensor, bits.tensor}) check_aligned(tensor);
+  const uint32_t size = src.element_bytes;
+  std::vector<uint8_t> elements(lanes * size), marks((lanes + 7) / 8, kPatterns[pattern]), kept;
+  for (uint32_t repeat = 0; repeat < repeats; ++repeat) {
+    read_repeat(src, repeat, lanes, elements.data(), false);
+    if (bits.element_bytes != 0) {
+      read_ub(bits.tensor, repeat * bits.repeat_stride * kBlockBytes, marks.size(), marks.data());
+    }
+    for (uint32_t lane = 0; lane < lanes; ++lane) {
+      const uint8_t* element = &elements[lane * size];
+      if (marks[lane / 8] >> lane % 8 & 1) kept.insert(kept.end(), element, element + size);
+    }
+  }
+  if (!kept.empty()) write_ub(dst, 0, kept.size(), kept.data());
+  // The vendor calls only the counted elements valid.
+  clobber_ub(dst, kept.size(), -kept.size() % kBlockBytes);
+  return kept.size() / size;
 }
 
 void gather(UbRef dst, UbRef src, UbRef offsets, uint32_t base, uint32_t element_bytes,
