@@ -22,7 +22,7 @@ class Family:
     model_type: str
     architecture: str
     # The keys of `tiny-model`'s config.json that are the family's own: its published head widths
-    # and rope, with few layers.
+    # and rope, with few layers. Its lookup task needs three, and an indexer in layer 1 or 2.
     tiny_config: Mapping[str, object]
     # Whether vLLM itself sets --dcp-q-replicate and --dcp-comm-backend a2a for it.
     vllm_sets_dcp_exchange: bool = False

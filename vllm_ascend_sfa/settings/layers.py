@@ -1,7 +1,8 @@
 """Each layer's window, cache formats and top-k source, from the model and the user's settings."""
 
-from vllm.config import VllmConfig
+from vllm.config import SpeculativeConfig, VllmConfig
 
+from vllm_ascend_sfa.errors import ConfigurationError
 from vllm_ascend_sfa.models import LayerSpec, ModelSpec, model_spec
 from vllm_ascend_sfa.settings.formats import (
     draft_cache_format,
@@ -16,7 +17,7 @@ def layer_spec(config: VllmConfig, index: int) -> LayerSpec:
     model, draft = model_spec(config), config.speculative_config
     is_draft, topk_source = index >= model.num_layers, model.topk_source(index)
     if is_draft and draft is not None:
-        model = ModelSpec.of(draft.draft_model_config.hf_text_config)
+        model = _draft_model(draft)
     return LayerSpec(
         model=model,
         index=index,
@@ -32,3 +33,15 @@ def layer_specs(config: VllmConfig) -> list[LayerSpec]:
     """The layers of all pipeline stages, then the draft's if the engine drafts."""
     count = model_spec(config).num_layers + (config.speculative_config is not None)
     return [layer_spec(config, index) for index in range(count)]
+
+
+def _draft_model(draft: SpeculativeConfig) -> ModelSpec:
+    """A draft may come from a folder of its own, whose family vLLM does not compare."""
+    try:
+        return ModelSpec.of(draft.draft_model_config.hf_text_config)
+    except AttributeError as missing:
+        raise ConfigurationError(
+            "model in --speculative-config",
+            f"its config.json has no {missing.name}",
+            "Use an MTP layer of the target's family",
+        ) from None

@@ -13,6 +13,7 @@ from vllm_ascend_sfa import models
 from vllm_ascend_sfa.checkpoint.loader import check_folder
 from vllm_ascend_sfa.tools import main
 from vllm_ascend_sfa.tools.plan.sizing import make_plan
+from vllm_ascend_sfa.tools.tiny_model.lookup import LookupModel
 
 # vLLM gives this architecture the sparse attention if config.json has `index_topk`.
 FAMILY_FILE = """
@@ -24,7 +25,7 @@ FAMILY = Family(
     architecture="DeepseekV3ForCausalLM",
     tiny_config={
         "num_hidden_layers": 5, "qk_nope_head_dim": 64, "v_head_dim": 96, "index_n_heads": 16,
-        "n_group": 2, "topk_group": 1, "index_topk_freq": 3, "index_skip_topk_offset": 1,
+        "n_group": 2, "topk_group": 1, "index_topk_freq": 3, "index_skip_topk_offset": 2,
         "max_position_embeddings": 8192, "rope_theta": 50000, "dtype": "bfloat16",
     },
 )
@@ -54,8 +55,15 @@ def test_a_family_is_written_planned_and_accepted(third_family, tmp_path, make_c
     draft = json.dumps({"method": "mtp", "num_speculative_tokens": 1})
     (caches,) = make_plan([str(tmp_path), "--speculative-config", draft], None).caches
     assert [cache.layer for cache in caches if cache.role == "main"] == [0, 1, 2, 3, 4, 5]
-    assert [cache.layer for cache in caches if cache.role == "indexer"] == [0, 3, 5]
+    assert [cache.layer for cache in caches if cache.role == "indexer"] == [0, 1, 4, 5]
 
     models.__path__.remove(str(third_family))
     with refused("DeepseekV3ForCausalLM", "serves only", "VLLM_PLUGINS"):
         make_config(tmp_path)
+
+
+def test_a_family_that_cannot_do_the_lookup_task_gets_no_such_model(third_family, tmp_path):
+    only_layer_0 = FAMILY_FILE.replace('offset": 2', 'offset": 1')
+    (third_family / "third.py").write_text(only_layer_0)
+    with pytest.raises(ValueError, match="an indexer in layer 1 or 2"):
+        LookupModel("deepseek_v3").write(tmp_path)

@@ -7,8 +7,11 @@ import pytest
 from transformers import AutoConfig
 from vllm.config import set_current_vllm_config
 from vllm.model_executor.model_loader.utils import initialize_model
+from vllm.model_executor.models import ModelRegistry
+from vllm.model_executor.models.deepseek_mtp import DeepSeekMTP
 from vllm.model_executor.models.deepseek_v2 import DeepseekV2MoE
 
+from tests.ut.settings.refusal import refused
 from vllm_ascend_sfa.layers import register_layers
 from vllm_ascend_sfa.models import ModelSpec, families
 from vllm_ascend_sfa.settings.layers import layer_spec, layer_specs
@@ -74,3 +77,14 @@ def test_a_draft_from_another_folder_has_that_folders_widths(make_config, checkp
     *_, last, draft = (spec.model for spec in layer_specs(config))
     assert (last.value_width, last.indexer_rope_interleaved) == (128, False)
     assert (draft.value_width, draft.indexer_rope_interleaved) == (64, True)
+
+
+def test_a_draft_without_an_indexer_is_refused(make_config, checkpoint, tmp_path, monkeypatch):
+    # vLLM starts a process to inspect a model, unless it was registered as a class.
+    monkeypatch.setattr(ModelRegistry, "models", dict(ModelRegistry.models))
+    ModelRegistry.register_model("DeepSeekMTPModel", DeepSeekMTP)
+    saved = {key: value for key, value in TinyModel(mtp=True).config.items() if "index" not in key}
+    saved |= {"model_type": "deepseek_v3", "architectures": ["DeepseekV3ForCausalLM"]}
+    (tmp_path / "config.json").write_text(json.dumps(saved))
+    with refused("model in --speculative-config", "no index_n_heads", "target's family"):
+        make_config(checkpoint(mtp=True), speculative_config=MTP | {"model": str(tmp_path)})

@@ -43,6 +43,8 @@ def lookup_weights(model: ModelSpec, numbers: range) -> Weights:
     """The vocabulary must end with `numbers` twice: as the sources of links, then as targets."""
     hidden, draft = model.hidden_size, model.num_layers
     selecting_layer = model.topk_source(_LOOKUP_LAYER)
+    if model.num_layers <= _LOOKUP_LAYER or selecting_layer == 0:
+        raise ValueError("the lookup task needs three layers, and an indexer in layer 1 or 2")
     parts = [
         ("", _embedding_and_head(model, numbers)),
         ("model.layers.0.", _inputs(model, codes=1)),
