@@ -20,6 +20,7 @@ from vllm_ascend_sfa.device import current_device
 from vllm_ascend_sfa.operators import operators_for
 from vllm_ascend_sfa.ops.attention import SPARSE_ATTENTION, SPARSE_ATTENTION_C8
 from vllm_ascend_sfa.ops.indexer import SELECT_TOPK, SELECT_TOPK_C8
+from vllm_ascend_sfa.ops.indexer.query import IndexerQuery
 from vllm_ascend_sfa.ops.quantise import is_c8
 
 BLOCK_SIZE, TOP_K, HEADS, INDEXER_HEADS = 128, 2048, 128, 64
@@ -69,7 +70,7 @@ class Bench:
 
         def select() -> None:
             self.ops[SELECT_TOPK_C8 if is_c8(cache) else SELECT_TOPK](
-                query, weights, cache, batch, out, runs, [context]
+                IndexerQuery(weights, query), cache, batch, out, runs, [context]
             )
 
         select()

@@ -12,7 +12,7 @@ from vllm.distributed.parallel_state import get_world_group
 from vllm_ascend_sfa.cache.formats import CacheFormat
 from vllm_ascend_sfa.device import current_device
 from vllm_ascend_sfa.errors import ConfigurationError
-from vllm_ascend_sfa.models import LayerSpec
+from vllm_ascend_sfa.models import LayerSpec, model_dtype
 from vllm_ascend_sfa.ops.catalogue import OPERATORS, used_operators
 from vllm_ascend_sfa.ops.operator import Operators
 from vllm_ascend_sfa.ops.probes import GraphFactory
@@ -87,7 +87,7 @@ def operator_shapes(config: VllmConfig, layer: LayerSpec | None = None) -> Opera
     moe_ranks = parallel.tensor_parallel_size * pcp * parallel.data_parallel_size
     expert_shares = moe_ranks if parallel.enable_expert_parallel else 1
     return OperatorShapes(
-        dtype=config.model_config.dtype,
+        dtype=model_dtype(config.model_config),
         hidden_size=model.hidden_size,
         vocab_size=model.vocab_size,
         draft_tokens=config.num_speculative_tokens,

@@ -10,6 +10,10 @@ from tests.ut import formulas
 from vllm_ascend_sfa.cache.batch import PagedBatch, QueryRun
 from vllm_ascend_sfa.device.kernel_mode import KernelMode
 from vllm_ascend_sfa.ops.catalogue import portable_operators
+from vllm_ascend_sfa.ops.indexer import QUANTISE_QUERY, SELECT_TOPK
+from vllm_ascend_sfa.ops.indexer.query import IndexerQuery
+from vllm_ascend_sfa.ops.prolog.arguments import LayerNorm, Rope
+from vllm_ascend_sfa.ops.quantise import is_c8
 
 OPS = portable_operators()
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
@@ -134,3 +138,18 @@ class Products(KernelMode):
             self.dtypes |= {left.dtype, right.dtype}
             self.flops += 2 * left.numel() * right.shape[-1]
         return kernel(*args, **kwargs)
+
+
+def select_topk(query, weights, cache, *others):
+    """The portable indexer on a float query, which is first quantised as the cache is."""
+    prepared = IndexerQuery(weights, query)
+    if is_c8(cache):
+        prepared = OPS[QUANTISE_QUERY](query, weights, cache[0].dtype)
+    OPS[SELECT_TOPK](prepared, cache, *others)
+
+
+def run_indexer(layer, query, key, weights, out):
+    """With a rope and a norm that change nothing in a key whose mean is zero."""
+    rope = Rope.of_position_zero(key)
+    layer.store_step(key, LayerNorm(torch.full((128,), 2.0**20), torch.zeros(128), 2.0**40), rope)
+    layer(query, weights, rope, out)

@@ -9,6 +9,7 @@ from vllm.distributed.parallel_state import get_dcp_group, get_pcp_group, get_tp
 
 from vllm_ascend_sfa.cache.formats import LATENT_WIDTH, ROPE_WIDTH
 from vllm_ascend_sfa.ops.attention.merge import merge_partials
+from vllm_ascend_sfa.ops.attention.query import packed_query
 
 # Queries, partial results, the message out, the message in and its weighted copy.
 _COPIES_WHILE_MERGING = 5
@@ -26,7 +27,7 @@ def gather_heads(latent: torch.Tensor, rope: torch.Tensor) -> tuple[torch.Tensor
     if dcp.world_size == pcp.world_size:
         return latent, rope
     holders = dcp if pcp.world_size == 1 else get_tp_group()
-    query = holders.all_gather(torch.cat([latent, rope], -1), dim=1)
+    query = holders.all_gather(packed_query(latent, rope), dim=1)
     return query[..., :LATENT_WIDTH], query[..., LATENT_WIDTH:]
 
 

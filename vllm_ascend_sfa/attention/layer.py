@@ -14,7 +14,7 @@ from vllm_ascend_sfa.attention.dcp_prefill import gather_cache, gather_workspace
 from vllm_ascend_sfa.attention.metadata import AscendSFAMetadata
 from vllm_ascend_sfa.cache.batch import request_of_tokens
 from vllm_ascend_sfa.cache.formats import LATENT_WIDTH, ROPE_WIDTH, Planes
-from vllm_ascend_sfa.cache.layer import CacheLayer, rows_for_slots
+from vllm_ascend_sfa.cache.layer import CacheLayer
 from vllm_ascend_sfa.cache.layouts import ShardedLayout
 from vllm_ascend_sfa.cache.spec import cache_spec
 from vllm_ascend_sfa.models import LayerSpec
@@ -24,12 +24,14 @@ from vllm_ascend_sfa.ops.attention import (
     SPARSE_ATTENTION,
     SPARSE_ATTENTION_C8,
 )
-from vllm_ascend_sfa.ops.cache_write import write_main
 from vllm_ascend_sfa.ops.operator import Operators
+from vllm_ascend_sfa.ops.prolog import STORE_LATENT
+from vllm_ascend_sfa.ops.prolog.arguments import Rope
 from vllm_ascend_sfa.per_forward import shared_result
+from vllm_ascend_sfa.stored_rows import rows_for_slots
 
 
-class AttentionLayer(CacheLayer):
+class AttentionLayer(CacheLayer[AscendSFAMetadata]):
     backend = AscendSFABackend
     row_width = LATENT_WIDTH + ROPE_WIDTH
 
@@ -64,26 +66,33 @@ class AttentionLayer(CacheLayer):
             exchange_workspace_bytes(self._layout.dcp_size, max_decode_tokens, self.num_heads),
         )
 
+    @property
+    def takes_packed_query(self) -> bool:
+        return self.spec.format.quantised or self._layout.dcp_size > 1
+
     def store(self, rows: torch.Tensor, slots: torch.Tensor, cache: Planes) -> None:
-        latent, rope = rows.split([LATENT_WIDTH, ROPE_WIDTH], -1)
-        write_main(self._ops, latent, rope, slots, cache)
+        weight, rope = torch.ones_like(rows[0, :LATENT_WIDTH]), Rope.of_position_zero(rows)
+        self._ops[STORE_LATENT](rows, weight, 1.0, rope, slots, cache)
+
+    def store_step(
+        self, rows: torch.Tensor, norm_weight: torch.Tensor, epsilon: float, rope: Rope
+    ) -> None:
+        """Norm, rotate and store this step's rows [T, 576]."""
+        step = self.step_metadata()
+        if step is not None:
+            rows, rope = rows_for_slots(rows, rope, step.slots)
+            self._ops[STORE_LATENT](rows, norm_weight, epsilon, rope, step.slots, self.kv_cache)
 
     def forward(
-        self,
-        latent: torch.Tensor,
-        rope: torch.Tensor,
-        new_rows: torch.Tensor,
-        picks: torch.Tensor,
-        reused: bool = False,
+        self, latent: torch.Tensor, rope: torch.Tensor, picks: torch.Tensor, reused: bool = False
     ) -> torch.Tensor:
-        """Store new_rows [T, 576], then attend with latent [T, N, 512] and rope [T, N, 64].
+        """Attend with latent [T, N, 512] and rope [T, N, 64].
 
         `reused` says that the picks are an earlier layer's, less any outside this one's window.
         """
-        step: AscendSFAMetadata | None = self.step_metadata()
+        step = self.step_metadata()
         if step is None:
-            return torch.zeros_like(latent)
-        self.store(rows_for_slots(new_rows, step.slots), step.slots, self.kv_cache)
+            return latent.new_zeros(latent.shape)
 
         attend = self._ops[self._attention]
         if self._layout.dcp_size == 1:

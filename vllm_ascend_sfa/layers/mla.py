@@ -13,8 +13,8 @@ from vllm_ascend_sfa.cache.batch import keep_picks
 from vllm_ascend_sfa.cache.formats import INDEXER_WIDTH, LATENT_WIDTH, ROPE_WIDTH
 from vllm_ascend_sfa.indexer.layer import IndexerLayer
 from vllm_ascend_sfa.operators import operators_for
-from vllm_ascend_sfa.ops.matmul import bmm
-from vllm_ascend_sfa.ops.norm_rope import ROPE
+from vllm_ascend_sfa.ops.prolog import PROJECT_HEADS, ROTATE_QUERY
+from vllm_ascend_sfa.ops.prolog.arguments import LayerNorm, Rope
 from vllm_ascend_sfa.per_forward import shared_result
 from vllm_ascend_sfa.settings.layers import layer_spec
 
@@ -42,7 +42,6 @@ class SparseMLA(MultiHeadLatentAttentionWrapper):
         config = get_current_vllm_config()
         layer = layer_spec(config, extract_layer_index(prefix))
         self._ops = operators_for(config, layer)
-        self._indexer_interleaved = layer.model.indexer_rope_interleaved
         self._parts = mla_modules
         self._regrouped_row_sums: torch.Tensor | None = None
         self._query_rank = q_lora_rank
@@ -63,33 +62,34 @@ class SparseMLA(MultiHeadLatentAttentionWrapper):
     ) -> torch.Tensor:
         parts, heads = self._parts, self.mla_attn.num_heads
         tokens = hidden_states.shape[0]
-        cos, sin = shared_result("rope", positions, lambda: self._rope_tables(positions))
-        low_rank_query, latent, key_rope = parts.fused_qkv_a_proj(hidden_states)[0].split(
-            [self._query_rank, LATENT_WIDTH, ROPE_WIDTH], -1
+        rope = shared_result("rope", positions, lambda: self._rope_tables(positions))
+        low_rank_query, new_rows = parts.fused_qkv_a_proj(hidden_states)[0].split(
+            [self._query_rank, LATENT_WIDTH + ROPE_WIDTH], -1
         )
+        norm = parts.kv_a_layernorm
+        self.mla_attn.store_step(new_rows, norm.weight, norm.variance_epsilon, rope)
         low_rank_query = parts.q_a_layernorm(low_rank_query)
 
         # A layer that reuses top-k finds the last indexer's picks still in this buffer.
         picks = self.topk_indices_buffer[:tokens]
         if not self.skip_topk:
-            self._pick(hidden_states, low_rank_query, cos, sin, picks)
+            self._pick(hidden_states, low_rank_query, rope, picks)
         elif window := self.mla_attn.window:
             first_visible = (positions.int() - (window - 1)).clamp_(min=0)
             picks = keep_picks(picks, picks >= first_visible.unsqueeze(1))
 
-        key_rope = self._ops[ROPE](key_rope.unsqueeze(1), cos, sin, interleaved=True).squeeze(1)
-        new_rows = torch.cat([parts.kv_a_layernorm(latent), key_rope], -1)
         query = parts.q_b_proj(low_rank_query)[0].view(tokens, heads, -1)
         query, query_rope = query.split([self._key_width, ROPE_WIDTH], -1)
-        query_rope = self._ops[ROPE](query_rope, cos, sin, interleaved=True)
-
         # The up projections move to the query and the output, so attention runs on the latent.
-        key_up, value_up = self._up_projections()
-        out = self.mla_attn(_per_head(query, key_up), query_rope, new_rows, picks, self.skip_topk)
-        return parts.o_proj(_per_head(out, value_up.mT).reshape(tokens, -1))[0]
+        (key_up, value_up), project = self._up_projections(), self._ops[PROJECT_HEADS]
+        latent, query_rope = self._ops[ROTATE_QUERY](
+            project(query, key_up), query_rope, rope, self.mla_attn.takes_packed_query
+        )
+        out = self.mla_attn(latent, query_rope, picks, self.skip_topk)
+        return parts.o_proj(project(out, value_up).reshape(tokens, -1))[0]
 
     def process_weights_after_loading(self) -> None:
-        """Put the key rows of all heads before their value rows, in the weight's own memory.
+        """Put the key matrices of all heads before their value matrices, in the same memory.
 
         A checkpoint has them head by head, and a card would copy such slices before each product.
         """
@@ -99,34 +99,34 @@ class SparseMLA(MultiHeadLatentAttentionWrapper):
         if sums is not None and torch.equal(sums, projection.weight.data.sum(1)):
             return
         by_head = projection.weight.data.view(self.mla_attn.num_heads, -1, LATENT_WIDTH)
-        halves = by_head.clone().split([self._key_width, self._value_width], 1)
-        for stored, half in zip(self._up_projections(), halves, strict=True):
+        keys, values = by_head.clone().split([self._key_width, self._value_width], 1)
+        for stored, half in zip(self._up_projections(), (keys, values.mT), strict=True):
             stored.copy_(half)
         self._regrouped_row_sums = projection.weight.data.sum(1)
 
         def save_head_by_head(module: Any, state: dict[str, Any], prefix: str, _: Any) -> None:
-            state[f"{prefix}weight"] = torch.cat(self._up_projections(), 1).flatten(0, 1)
+            key_up, value_up = self._up_projections()
+            state[f"{prefix}weight"] = torch.cat([key_up, value_up.mT], 1).flatten(0, 1)
 
         # A state that vLLM saves is regrouped again when it is loaded.
         projection.register_state_dict_post_hook(save_head_by_head)
 
-    def _up_projections(self) -> tuple[torch.Tensor, ...]:
-        """The dense [N, width, 512] matrices that give each head its key and its value."""
+    def _up_projections(self) -> tuple[torch.Tensor, torch.Tensor]:
+        """Each head's dense matrices: [N, key width, 512], and [N, 512, value width]."""
         heads, weight = self.mla_attn.num_heads, self._parts.kv_b_proj.weight.data
-        halves = weight.split([heads * self._key_width, heads * self._value_width])
-        return tuple(half.view(heads, -1, LATENT_WIDTH) for half in halves)
+        keys, values = weight.split([heads * self._key_width, heads * self._value_width])
+        return keys.view(heads, -1, LATENT_WIDTH), values.view(heads, LATENT_WIDTH, -1)
 
-    def _rope_tables(self, positions: torch.Tensor) -> tuple[torch.Tensor, ...]:
+    def _rope_tables(self, positions: torch.Tensor) -> Rope:
         """vLLM's angles, YaRN included. The indexer's are the same; only its pairing may differ."""
         angles = self._parts.rotary_emb.cos_sin_cache.index_select(0, positions)
-        return angles.unflatten(1, (2, -1)).transpose(0, 1).repeat(1, 1, 2).unbind()
+        return Rope(*angles.unflatten(1, (2, -1)).transpose(0, 1).repeat(1, 1, 2))
 
     def _pick(
         self,
         hidden_states: torch.Tensor,
         low_rank_query: torch.Tensor,
-        cos: torch.Tensor,
-        sin: torch.Tensor,
+        rope: Rope,
         out: torch.Tensor,
     ) -> None:
         indexer = self._parts.indexer
@@ -136,21 +136,8 @@ class SparseMLA(MultiHeadLatentAttentionWrapper):
         else:
             key = indexer.wk(hidden_states)[0]
             weights = indexer.weights_proj(hidden_states.float())[0]
-        key = indexer.k_norm(key)
-        self._rotate_for_indexer(key.unsqueeze(1), cos, sin)
-        low_rank_query, weights, cos, sin = map(
-            indexer.k_cache.own_queries, (low_rank_query, weights, cos, sin)
-        )
+        cache, norm = indexer.k_cache, indexer.k_norm
+        cache.store_step(key, LayerNorm(norm.weight, norm.bias, norm.eps), rope)
+        low_rank_query, weights, cos, sin = map(cache.own_queries, (low_rank_query, weights, *rope))
         query = indexer.wq_b(low_rank_query)[0].unflatten(1, (indexer.n_head, INDEXER_WIDTH))
-        self._rotate_for_indexer(query, cos, sin)
-        indexer.k_cache(query, key, weights, out)
-
-    def _rotate_for_indexer(self, x: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor) -> None:
-        x[..., :ROPE_WIDTH] = self._ops[ROPE](
-            x[..., :ROPE_WIDTH], cos, sin, self._indexer_interleaved
-        )
-
-
-def _per_head(x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
-    """x [T, N, A] times each head's own weight [N, A, B]."""
-    return bmm(x.transpose(0, 1), weight).transpose(0, 1)
+        cache(query, weights, Rope(cos, sin), out)

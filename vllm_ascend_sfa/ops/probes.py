@@ -141,6 +141,7 @@ def _run(
 def _replay(operator: Callable[..., Any], case: ProbeCase, graph: Graph) -> list[Tensor]:
     """Capture on other data than the replay's, so that a frozen or skipped launch shows."""
     first = tree_leaves(case.arguments)[0]
+    case.reset()
     data = first.clone()
     first.neg_()
     operator(*case.arguments)

@@ -109,7 +109,7 @@ def test_matches_the_portable_operator(name, shapes, chip, dtype):
 @pytest.mark.parametrize("name", ["select_topk", "select_topk_c8"])
 def test_a_replayed_indexer_follows_lengths_without_any_update(name):
     arguments, expected = to_npu(arguments_of(name)), arguments_of(name)
-    batch, out = arguments[3:5]
+    batch, out = arguments[2:4]
     lengths = batch.key_lens.clone()
     batch.key_lens.fill_(3)
     graph = torch_npu.npu.NPUGraph()
@@ -118,7 +118,7 @@ def test_a_replayed_indexer_follows_lengths_without_any_update(name):
     batch.key_lens.copy_(lengths)
     graph.replay()
     PORTABLE[name](*expected)
-    assert torch.equal(out.cpu().sort().values, expected[4].sort().values)
+    assert torch.equal(out.cpu().sort().values, expected[3].sort().values)
     assert (out.cpu()[-2:] == -1).all()
 
 
@@ -161,11 +161,10 @@ def test_stock_writes_read_back_zero_rows_as_zero_and_infinite_rows_as_nan(on_a_
 
 
 def test_a_zero_head_of_an_fp8_query_adds_nothing_to_the_scores(on_a_950):
-    ours, theirs = (arguments_of("select_topk_c8", SMALL_FP8) for _ in range(2))
-    ours[0][:, 0] = theirs[0][:, 0] = 0
-    through_npu(STOCK["select_topk_c8"], *ours)
-    PORTABLE["select_topk_c8"](*theirs)
-    assert torch.equal(ours[4].sort().values, theirs[4].sort().values)
+    query, weights, c8 = arguments_of("quantise_indexer_query", SMALL_FP8)
+    query[:, 0] = 0
+    prepared = through_npu(STOCK["quantise_indexer_query"], query, weights, c8)
+    assert (prepared.values.float()[:, 0] * prepared.scales[:, :1] == 0).all()
 
 
 @pytest.mark.parametrize("name", ["sparse_attention", "sparse_attention_c8"])
@@ -217,8 +216,8 @@ def test_int8_partial_attention_stays_within_the_workspace():
 @pytest.mark.parametrize(
     ("name", "positions"),
     [
-        ("select_topk", [2]),
-        ("select_topk_c8", [2]),
+        ("select_topk", [1]),
+        ("select_topk_c8", [1]),
         ("sparse_attention", [2]),
         ("sparse_attention_c8", [2]),
         ("partial_attention", [2]),

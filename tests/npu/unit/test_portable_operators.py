@@ -94,10 +94,12 @@ def test_fp8_caches_on_a_950(name):
 @pytest.mark.parametrize(("chip", "dtype"), [("A2", "float32"), ("950", "float16")])
 def test_the_vendors_indexer_gets_fp32_head_weights_where_it_takes_them(chip, dtype):
     (case,) = probe_cases("select_topk", SHAPES["fp16"], NPU)
-    query, weights, *others = case.arguments
+    query, *others = case.arguments
     with card.posing_as(chip), only_on_the_ai_core([chip]) as calls:
         use = "select_topk", replace(SHAPES["fp16"], main_c8=None, indexer_c8=None)
-        Selector(chip, NPU).choose(use).candidate.run(query, weights.float(), *others)
+        Selector(chip, NPU).choose(use).candidate.run(
+            query._replace(weights=query.weights.float()), *others
+        )
     assert [call.tensors[2].dtype for call in calls if call.kernel == "LightningIndexer"] == [dtype]
 
 
@@ -216,9 +218,9 @@ def test_the_up_projections_are_read_where_they_lie(make_config, checkpoint, tmp
     with set_forward_context(None, config), torch.inference_mode(), only_on_the_ai_core() as calls:
         attention(*arguments)
 
-    weights = [call.tensors[1] for call in calls if call.kernel == "BatchMatMul"]
-    # CANN copies any operand but a dense one or its plain transpose.
+    weights = [call.tensors[1] for call in calls if call.kernel == "TransposeBatchMatMul"]
+    # CANN copies any operand but a dense one.
     assert {(weight.shape, weight.strides) for weight in weights} == {
         ((8, 192, 512), (192 * 512, 512, 1)),
-        ((8, 512, 256), (256 * 512, 1, 512)),
+        ((8, 512, 256), (512 * 256, 256, 1)),
     }

@@ -5,7 +5,7 @@ import torch
 
 from tests.ut import formulas
 from tests.ut.ranks import Rank, pcp_ranks
-from tests.ut.steps import OPS, Step, poisoned_cache, randn
+from tests.ut.steps import OPS, Step, poisoned_cache, randn, select_topk
 from vllm_ascend_sfa.attention.dcp_prefill import gather_cache, gather_workspace_bytes
 from vllm_ascend_sfa.cache.batch import paged_slots, request_of_tokens
 from vllm_ascend_sfa.cache.formats import indexer_format, main_format
@@ -14,7 +14,6 @@ from vllm_ascend_sfa.device.cpu import CpuDevice
 from vllm_ascend_sfa.ops.attention import PARTIAL_ATTENTION, SPARSE_ATTENTION
 from vllm_ascend_sfa.ops.attention.merge import merge_partials
 from vllm_ascend_sfa.ops.cache_write import write_indexer, write_main
-from vllm_ascend_sfa.ops.indexer import SELECT_TOPK
 
 SCALE, MAX_CONTEXT = 0.07, 640
 
@@ -120,7 +119,7 @@ def test_the_ranks_keys_add_up_to_the_querys_own_position(make_config):
         _, built = rank.build(step)
         picks = torch.empty(4, 160, dtype=torch.int32)
         queries = randn(4, 2, 128), randn(4, 2)
-        OPS[SELECT_TOPK](*queries, keys, built.batch, picks, built.runs, built.context_bounds)
+        select_topk(*queries, keys, built.batch, picks, built.runs, built.context_bounds)
         # With a zero query, every key adds one to the sum of exponentials.
         _, lse = Shards(step, rank.layout).partials(torch.zeros(4, 1, 576), picks)
         assert lse.exp().round().squeeze(2).tolist() == [[127, 128, 128, 128], [0, 0, 1, 2]]

@@ -4,7 +4,7 @@ import torch
 
 from tests.ut import formulas
 from tests.ut.ranks import INDEXER, Rank, bind_poisoned_cache
-from tests.ut.steps import OPS, Products, Step, randn, shuffled_table, written_slots
+from tests.ut.steps import OPS, Products, Step, randn, run_indexer, shuffled_table, written_slots
 from vllm_ascend_sfa.device.cpu_graph import CpuGraph
 from vllm_ascend_sfa.graph.full_graph import FullGraph
 from vllm_ascend_sfa.indexer.layer import IndexerLayer
@@ -23,13 +23,15 @@ def layer_with_cache(config, num_blocks):
 
 def inputs(tokens, dtype=torch.float32):
     shapes = [(tokens, HEADS, 128), (tokens, 128), (tokens, HEADS)]
-    return [randn(*shape, seed=seed, dtype=dtype) for seed, shape in enumerate(shapes)]
+    query, key, weights = (randn(*shape, seed=at, dtype=dtype) for at, shape in enumerate(shapes))
+    key[:, 64:] = -key[:, :64].roll(1, 1)  # its mean is zero
+    return query, key, weights
 
 
 def run(layer, rank, step, query, key, weights):
     out = torch.empty(step.num_tokens, TOP_K, dtype=torch.int32)
     with rank.running(step):
-        layer(query, key, weights, out)
+        run_indexer(layer, query, key, weights, out)
     return out
 
 
@@ -90,7 +92,9 @@ def test_replay_follows_the_live_step_and_not_the_longest_allowed(make_config, m
     table, (query, key, weights) = shuffled_table(3, 4), inputs(3)
     out = torch.empty(3, TOP_K, dtype=torch.int32)
     with rank.running(Step([(1, 1)] * 3, table)):
-        graph = FullGraph(lambda: CpuGraph({}), lambda: layer(query, key, weights, out), 131072)
+        graph = FullGraph(
+            lambda: CpuGraph({}), lambda: run_indexer(layer, query, key, weights, out), 131072
+        )
 
     for lengths in ([1024, 300, 20], [128, 17]):
         padding = 3 - len(lengths)

@@ -7,12 +7,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.ut import formulas
-from tests.ut.steps import OPS, Step, poisoned_cache, randn, seeded
+from tests.ut.steps import OPS, Step, poisoned_cache, randn, seeded, select_topk
 from vllm_ascend_sfa.cache.batch import QueryRun
 from vllm_ascend_sfa.cache.formats import indexer_format
 from vllm_ascend_sfa.indexer.query_share import ShareBuffers, deal
 from vllm_ascend_sfa.ops.cache_write import write_indexer
-from vllm_ascend_sfa.ops.indexer import SELECT_TOPK
 
 BLOCK, HEADS, TOP_K = 16, 8, 6
 CPU = torch.device("cpu")
@@ -54,7 +53,7 @@ def test_the_gathered_shares_are_the_picks_of_the_whole_batch(requests, ranks):
         runs = [QueryRun(1, length) for length in dealt.piece_lens.tolist()]
         if runs:
             arguments = cache, batch, sent[-1][: len(own)], runs, batch.key_lens.tolist()
-            OPS[SELECT_TOPK](query[own], weights[own], *arguments)
+            select_topk(query[own], weights[own], *arguments)
         tokens += own.tolist()
         rows.append(share.gathered_rows)
 

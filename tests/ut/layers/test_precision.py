@@ -15,6 +15,7 @@ from tests.ut.steps import OPS, Step, int32, randn
 from vllm_ascend_sfa.cache.layer import CacheLayer
 from vllm_ascend_sfa.layers import register_layers
 from vllm_ascend_sfa.ops.attention import SPARSE_ATTENTION
+from vllm_ascend_sfa.ops.prolog.arguments import Rope
 from vllm_ascend_sfa.tools.reference.logprobs import load_model
 from vllm_ascend_sfa.tools.tiny_model.model import TinyModel
 
@@ -101,9 +102,8 @@ def reference_routing(layer, hidden):
 def picks_of(layer, rank, hidden, low_rank_query):
     attention, tokens = layer.self_attn.mla_attn, len(hidden)
     picks = torch.empty(tokens, attention.topk_indices_buffer.shape[1], dtype=torch.int32)
-    no_rotation = hidden.new_ones(tokens, 64), hidden.new_zeros(tokens, 64)
     with rank.running(Step([(tokens, tokens)], TABLE)):
-        attention._pick(hidden, low_rank_query, *no_rotation, picks)
+        attention._pick(hidden, low_rank_query, Rope.of_position_zero(hidden), picks)
     return set(picks[-1].tolist())
 
 

@@ -4,10 +4,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.ut import formulas
-from tests.ut.steps import DTYPES, OPS, Step, poisoned_cache, randn, seeded
+from tests.ut.steps import DTYPES, OPS, Step, poisoned_cache, randn, seeded, select_topk
 from vllm_ascend_sfa.cache.formats import FP8, indexer_format
 from vllm_ascend_sfa.ops.cache_write import write_indexer
-from vllm_ascend_sfa.ops.indexer import SELECT_TOPK
 
 BLOCK, HEADS, TOP_K = 16, 8, 12
 # Decodes around the top-k, multi-token decodes, requests without queries, and prefills.
@@ -32,7 +31,7 @@ def select(step, query, weights, keys, cache_dtype=torch.float32, slack=0, windo
             blocks[: max(length - queries + 1 - window, 0) // BLOCK] = 0
     out = torch.full((step.num_tokens, TOP_K), 777, dtype=torch.int32)
     runs, bounds = step.runs_and_bounds()
-    OPS[SELECT_TOPK](query, weights, cache, batch, out, runs, [b + slack for b in bounds], window)
+    select_topk(query, weights, cache, batch, out, runs, [b + slack for b in bounds], window)
     return out
 
 

@@ -3,12 +3,11 @@
 import pytest
 import torch
 
-from tests.ut.steps import OPS
+from tests.ut.steps import OPS, select_topk
 from vllm_ascend_sfa.cache.batch import PagedBatch, QueryRun
 from vllm_ascend_sfa.cache.formats import indexer_format, main_format
 from vllm_ascend_sfa.device.cpu import CpuDevice
 from vllm_ascend_sfa.ops.attention import PARTIAL_ATTENTION, SPARSE_ATTENTION
-from vllm_ascend_sfa.ops.indexer import SELECT_TOPK
 from vllm_ascend_sfa.ops.workspace import workspace_bytes
 
 CPU = torch.device("cpu")
@@ -33,9 +32,7 @@ def indexer_peak(run, context, heads, cache_dtype, block_size=128):
     cache = blank_cache(indexer_format(cache_dtype), block_size)
     batch = batch_in_one_block(run, context, block_size)
     out = batch.key_lens.new_empty(tokens, TOP_K)
-    return peak_memory(
-        lambda: OPS[SELECT_TOPK](query, weights, cache, batch, out, [run], [context])
-    )
+    return peak_memory(lambda: select_topk(query, weights, cache, batch, out, [run], [context]))
 
 
 def attention_scratch(tokens, cache_dtype, partial):

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from vllm_ascend_sfa.cache.batch import PagedBatch
 from vllm_ascend_sfa.cache.formats import LATENT_WIDTH, QUANT_TILE, ROPE_WIDTH, Planes, take_rows
+from vllm_ascend_sfa.ops.attention.query import packed_query
 from vllm_ascend_sfa.ops.padding import past_last_request
 from vllm_ascend_sfa.ops.quantise import unpack_main_rows
 from vllm_ascend_sfa.ops.workspace import tile_elements
@@ -43,7 +44,7 @@ def sparse_attention_c8(
         return torch.empty_like(latent)
     rows = cache[0].unsqueeze(2)
     out = torch.ops.npu.npu_kv_quant_sparse_flash_attention(
-        torch.cat([latent, rope], -1).contiguous(),
+        packed_query(latent, rope),
         rows,
         rows,
         positions.contiguous().unsqueeze(1),

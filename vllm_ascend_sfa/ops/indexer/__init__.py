@@ -12,6 +12,7 @@ from vllm_ascend_sfa.cache.formats import (
 )
 from vllm_ascend_sfa.ops.contract import expect, expect_batch
 from vllm_ascend_sfa.ops.indexer import cases, portable, vendor
+from vllm_ascend_sfa.ops.indexer.query import IndexerQuery
 from vllm_ascend_sfa.ops.limits import (
     Limit,
     among,
@@ -22,13 +23,13 @@ from vllm_ascend_sfa.ops.limits import (
     sixteen_bits,
 )
 from vllm_ascend_sfa.ops.operator import Operator, Portable, Vendor
+from vllm_ascend_sfa.ops.quantise import is_c8
 from vllm_ascend_sfa.ops.shapes import OperatorShapes
 from vllm_ascend_sfa.ops.workspace import workspace_bytes
 
 
 def _select_topk(
-    query: Tensor,
-    weights: Tensor,
+    query: IndexerQuery,
     cache: Planes,
     batch: PagedBatch,
     out: Tensor,
@@ -38,19 +39,27 @@ def _select_topk(
 ) -> None:
     """Fill out [T, K] with each query's best visible positions, in any order, then -1.
 
-    Key j scores `sum over n of weights[t, n] * relu(query[t, n] . key[j])`. For an 8-bit
-    cache the query [T, N, 128] is already Hadamard-rotated, and each head is quantised as a key
-    is. The weights are then rounded to fp16 for int8, and to bf16 for fp8. Padding rows are
-    all -1. With a `window`, only that many positions are visible, the query's own included.
+    Key j scores `sum over n of weights[t, n] * relu(values[t, n] . key[j])`, both with their
+    scales. Padding rows are all -1. With a `window`, only that many positions are visible, the
+    query's own included.
 
     `runs` repeats the batch's query lengths on the host, and `context_bounds` gives for each
     run at least its longest key length.
     """
-    tokens, heads, _ = query.shape
-    expect("query", query, tokens, heads, INDEXER_WIDTH)
-    expect("weights", weights, tokens, heads)
+    tokens, heads, _ = query.values.shape
+    expect("query", query.values, tokens, heads, INDEXER_WIDTH)
+    expect("weights", query.weights, tokens, heads)
+    if query.scales is not None:
+        expect("query", query.values, tokens, heads, INDEXER_WIDTH, dtype=cache[0].dtype)
+    elif is_c8(cache):
+        raise ValueError("the query of an 8-bit cache must be quantised")
     expect("out", out, tokens, out.shape[1], dtype=torch.int32)
     expect_batch(batch)
+
+
+def _quantise_query(query: Tensor, weights: Tensor, c8: torch.dtype) -> None:
+    """The `IndexerQuery` for a cache of type `c8`: each head is quantised as a key is."""
+    expect("query", query, *weights.shape, INDEXER_WIDTH)
 
 
 def _limits(shapes: OperatorShapes, chip: str) -> Iterator[Limit]:
@@ -102,4 +111,15 @@ SELECT_TOPK_C8 = Operator(
     used=lambda shapes: shapes.indexer_c8,
     sees=("indexer_c8", "windowed"),
 )
-OPERATORS = SELECT_TOPK, SELECT_TOPK_C8
+QUANTISE_QUERY = Operator(
+    "quantise_indexer_query",
+    _quantise_query,
+    (
+        Vendor(vendor.quantise_query, limits=[sixteen_bits, fp8_on_950], doubt=fp8_doubt),
+        Portable(portable.quantise_query),
+    ),
+    cases.quantise_query,
+    used=lambda shapes: shapes.indexer_c8,
+    sees=("indexer_c8",),
+)
+OPERATORS = SELECT_TOPK, SELECT_TOPK_C8, QUANTISE_QUERY

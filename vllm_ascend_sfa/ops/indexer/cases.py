@@ -7,7 +7,9 @@ from torch import Tensor
 
 from vllm_ascend_sfa.cache.batch import PagedBatch, QueryRun
 from vllm_ascend_sfa.cache.formats import INDEXER_WIDTH
-from vllm_ascend_sfa.ops.cases import QUERY_LENS, TOKENS, Inputs, ProbeCase
+from vllm_ascend_sfa.ops.cases import EXACT, LARGEST_STEP, QUERY_LENS, TOKENS, Inputs, ProbeCase
+from vllm_ascend_sfa.ops.indexer import portable
+from vllm_ascend_sfa.ops.indexer.query import IndexerQuery
 from vllm_ascend_sfa.ops.quantise import (
     quantise_indexer_rows,
 )
@@ -30,10 +32,21 @@ def select_topk(inputs: Inputs) -> list[ProbeCase]:
     shapes = inputs.shapes
     keys = inputs.host_normal(inputs.blocks, shapes.block_size, INDEXER_WIDTH)
     cache = inputs.placed(*(quantise_indexer_rows(keys, shapes.c8) if shapes.c8 else (keys,)))
-    query = inputs.normal(TOKENS, shapes.indexer_heads, INDEXER_WIDTH)
-    weights = inputs.strided(TOKENS, shapes.indexer_heads)
+    heads = TOKENS, shapes.indexer_heads
+    values, weights = inputs.host_normal(*heads, INDEXER_WIDTH), inputs.host_normal(*heads)
+    if shapes.c8:
+        parts = portable.quantise_query(values, weights, shapes.c8)
+        query = IndexerQuery(*inputs.placed(*(part for part in parts if part is not None)))
+    else:
+        query = IndexerQuery(inputs.strided(*heads), *inputs.placed(values))
     batch = PagedBatch(*inputs.placed(*inputs.host_batch()))
     out = torch.zeros(TOKENS, shapes.top_k, dtype=torch.int32, device=inputs.device)
     runs = [QueryRun(1, length) for length in QUERY_LENS]
-    arguments = query, weights, cache, batch, out, runs, inputs.key_lens
+    arguments = query, cache, batch, out, runs, inputs.key_lens
     return [_SelectionCase(arguments, (), lambda _: (out,))]
+
+
+def quantise_query(inputs: Inputs) -> list[ProbeCase]:
+    heads = TOKENS, inputs.shapes.indexer_heads
+    arguments = inputs.normal(*heads, INDEXER_WIDTH), inputs.strided(*heads), inputs.c8
+    return [ProbeCase(arguments, (EXACT, LARGEST_STEP[inputs.c8], 2**-10))]

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from vllm_ascend_sfa.cache.batch import PagedBatch, QueryRun
 from vllm_ascend_sfa.cache.formats import Planes, take_rows
+from vllm_ascend_sfa.ops.indexer.query import IndexerQuery
 from vllm_ascend_sfa.ops.quantise import head_weights, quantise_indexer_rows
 from vllm_ascend_sfa.ops.workspace import tile_elements
 
@@ -18,9 +19,13 @@ from vllm_ascend_sfa.ops.workspace import tile_elements
 _KEYS_PER_PRODUCT = 512
 
 
+def quantise_query(query: Tensor, weights: Tensor, c8: torch.dtype) -> IndexerQuery:
+    values, scales = quantise_indexer_rows(query, c8)
+    return IndexerQuery(head_weights(weights, c8), values, scales.squeeze(-1))
+
+
 def select_topk(
-    query: Tensor,
-    weights: Tensor,
+    query: IndexerQuery,
     cache: Planes,
     batch: PagedBatch,
     out: Tensor,
@@ -28,7 +33,11 @@ def select_topk(
     context_bounds: Sequence[int],
     window: int | None = None,
 ) -> None:
-    tile = tile_elements(query.device)
+    weights, values, scales = query
+    if scales is not None:
+        # Scales are never negative, so they move out of the relu.
+        weights = weights.float() * scales
+    tile = tile_elements(values.device)
     first_request = first_token = 0
     for run, context in zip(runs, context_bounds, strict=True):
         requests = slice(first_request, first_request + run.num_requests)
@@ -37,12 +46,12 @@ def select_topk(
         if run.query_len == 0:
             continue
         run_query, run_weights, run_out = (
-            tensor[tokens].unflatten(0, run) for tensor in (query, weights, out)
+            tensor[tokens].unflatten(0, run) for tensor in (values, weights, out)
         )
         table = batch.block_table[requests]
         later_queries = torch.arange(run.query_len - 1, -1, -1, dtype=out.dtype, device=out.device)
         visible = (batch.key_lens[requests, None] - later_queries).unsqueeze(-1)
-        rows = tile // (query.shape[1] * _KEYS_PER_PRODUCT)
+        rows = tile // (values.shape[1] * _KEYS_PER_PRODUCT)
         scored = context if window is None else min(context, window + rows + cache[0].shape[1])
         rows = min(rows, tile // max(scored, 1))
         # Each request of a panel also brings at least one block of its own keys.
@@ -104,10 +113,6 @@ def _scores(
     requests, queries, heads, width = query.shape
     keys, *key_scales = cache
     block_size = keys.shape[1]
-    if key_scales:
-        # Scales are never negative, so they move out of the relu.
-        query, query_scale = quantise_indexer_rows(query, keys.dtype)
-        weights = head_weights(weights, keys.dtype).float() * query_scale.squeeze(-1)
     query = query.float().reshape(requests, queries * heads, width)
     weights = weights.float().reshape(requests * queries, 1, heads)
 

@@ -8,6 +8,8 @@ from torch import Tensor
 
 from vllm_ascend_sfa.cache.batch import PagedBatch, QueryRun
 from vllm_ascend_sfa.cache.formats import Planes
+from vllm_ascend_sfa.ops.indexer import portable
+from vllm_ascend_sfa.ops.indexer.query import IndexerQuery
 from vllm_ascend_sfa.ops.padding import past_last_request
 from vllm_ascend_sfa.ops.quantise import head_weights, indexer_scale
 from vllm_ascend_sfa.ops.vendor_quantise import quantise
@@ -17,8 +19,7 @@ _SCALE_PER_TOKEN_AND_HEAD = 0
 
 
 def select_topk(
-    query: Tensor,
-    weights: Tensor,
+    query: IndexerQuery,
     cache: Planes,
     batch: PagedBatch,
     out: Tensor,
@@ -28,10 +29,11 @@ def select_topk(
 ) -> None:
     if not out.numel():
         return
+    weights, values, _ = query
     if weights.dtype != torch.float32:
-        weights = weights.to(query.dtype)
+        weights = weights.to(values.dtype)
     picks, _ = torch.ops.npu.npu_lightning_indexer(
-        query.contiguous(),
+        values.contiguous(),
         cache[0].unsqueeze(2),
         weights.contiguous(),
         **_paged_arguments(batch, out),
@@ -40,8 +42,7 @@ def select_topk(
 
 
 def select_topk_with_narrow_weights(
-    query: Tensor,
-    weights: Tensor,
+    query: IndexerQuery,
     cache: Planes,
     batch: PagedBatch,
     out: Tensor,
@@ -50,12 +51,12 @@ def select_topk_with_narrow_weights(
     window: int | None = None,
 ) -> None:
     """A 950 takes no fp32 weights."""
-    select_topk(query, weights.to(query.dtype), cache, batch, out, runs, context_bounds)
+    narrow = query._replace(weights=query.weights.to(query.values.dtype))
+    select_topk(narrow, cache, batch, out, runs, context_bounds)
 
 
 def select_topk_c8(
-    query: Tensor,
-    weights: Tensor,
+    query: IndexerQuery,
     cache: Planes,
     batch: PagedBatch,
     out: Tensor,
@@ -66,18 +67,24 @@ def select_topk_c8(
     if not out.numel():
         return
     keys, key_scales = cache
-    values, query_scales = quantise(query.contiguous(), keys.dtype)
     picks = torch.ops.npu.npu_quant_lightning_indexer(
-        values,
+        query.values,
         keys.unsqueeze(2),
-        head_weights(weights, keys.dtype).contiguous(),
-        indexer_scale(query_scales, keys.dtype),
+        query.weights.contiguous(),
+        query.scales,
         key_scales,
         query_quant_mode=_SCALE_PER_TOKEN_AND_HEAD,
         key_quant_mode=_SCALE_PER_TOKEN_AND_HEAD,
         **_paged_arguments(batch, out),
     )
     _store(picks, batch, out)
+
+
+def quantise_query(query: Tensor, weights: Tensor, c8: torch.dtype) -> IndexerQuery:
+    if not query.numel():
+        return portable.quantise_query(query, weights, c8)
+    values, scales = quantise(query.contiguous(), c8)
+    return IndexerQuery(head_weights(weights, c8), values, indexer_scale(scales, c8))
 
 
 def _paged_arguments(batch: PagedBatch, out: Tensor) -> dict[str, Any]:

@@ -1,0 +1,22 @@
+"""Which rows of a step go into a cache, with their rope."""
+
+from torch import Tensor
+from vllm.distributed.parallel_state import get_pcp_group
+
+from vllm_ascend_sfa.ops.prolog.arguments import Rope
+from vllm_ascend_sfa.per_forward import shared_result
+
+
+def rows_for_slots(rows: Tensor, rope: Rope, slots: Tensor) -> tuple[Tensor, Rope]:
+    """In a PCP prefill the slots cover every rank's padded tokens, in order.
+
+    In a draft step under DP, the rows may be padded beyond the slots.
+    """
+    count = slots.shape[0]
+    if count <= rows.shape[0]:
+        return rows[:count], Rope(rope.cos[:count], rope.sin[:count])
+
+    def gather(own: Tensor) -> Tensor:
+        return get_pcp_group().all_gather(own.contiguous(), dim=0)
+
+    return gather(rows), shared_result("gathered rope", rope, lambda: Rope(*map(gather, rope)))
