@@ -23,7 +23,7 @@ from vllm_ascend_sfa.checkpoint.manifest import Manifest
 from vllm_ascend_sfa.checkpoint.schemes import FLOATS, Scheme
 from vllm_ascend_sfa.errors import ConfigurationError
 from vllm_ascend_sfa.settings.json_files import is_present, read_listing
-from vllm_ascend_sfa.settings.record import option_record
+from vllm_ascend_sfa.settings.parsed import add_notice
 
 if TYPE_CHECKING:
     from vllm.config import LoadConfig, VllmConfig
@@ -106,8 +106,9 @@ def settle_checkpoint(config: "VllmConfig") -> None:
     for loading in filter(None, (config.load_config, draft and draft.draft_load_config)):
         _choose_loader(loading, is_quantised)
         if loading.load_format not in (LOAD_FORMAT, "dummy"):
-            option_record(config.model_config).notice(
-                f"Under --load-format {loading.load_format}, missing weights may go unnoticed."
+            add_notice(
+                config,
+                f"Under --load-format {loading.load_format}, missing weights may go unnoticed.",
             )
     if is_quantised and not quant.schemes:
         model = config.model_config.hf_text_config

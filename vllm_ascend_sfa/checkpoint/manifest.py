@@ -16,7 +16,7 @@ from vllm_ascend_sfa.checkpoint.schemes import (
     stored_tensors,
 )
 from vllm_ascend_sfa.errors import ConfigurationError
-from vllm_ascend_sfa.settings.model import reusing_layers
+from vllm_ascend_sfa.models import ModelSpec
 
 ROTATION = "rot.weight"
 
@@ -105,7 +105,7 @@ def _float_tensors(entry: _Entry, checkpoint: Checkpoint) -> dict[str, Stored]:
 
 
 def _target(config: Any) -> Iterator[_Entry]:
-    table, reusing = (config.vocab_size, config.hidden_size), reusing_layers(config)
+    table, reusing = (config.vocab_size, config.hidden_size), ModelSpec.of(config).reusing_layers
     yield _Entry("model.embed_tokens", table)
     for layer in range(config.num_hidden_layers):
         yield from _decoder_layer(config, layer, has_indexer=layer not in reusing)

@@ -12,7 +12,7 @@ from vllm_ascend_sfa.checkpoint.fp8 import widen
 from vllm_ascend_sfa.checkpoint.manifest import ROTATION, Manifest
 from vllm_ascend_sfa.checkpoint.weights import Placement, Tensors
 from vllm_ascend_sfa.errors import ConfigurationError
-from vllm_ascend_sfa.settings.model import reusing_layers
+from vllm_ascend_sfa.models import ModelSpec
 
 Stream = Iterable[tuple[str, Tensor]]
 
@@ -110,7 +110,10 @@ def _foreign(config: Any, draft: bool) -> Callable[[str], bool]:
     count = getattr(config, "num_nextn_predict_layers", 0) or 1
     prefixes = (
         *(f"model.layers.{layer}." for layer in range(first, first + count)),
-        *(f"model.layers.{layer}.self_attn.indexer." for layer in reusing_layers(config)),
+        *(
+            f"model.layers.{layer}.self_attn.indexer."
+            for layer in ModelSpec.of(config).reusing_layers
+        ),
     )
     return lambda name: name == ROTATION or name.startswith(prefixes)
 
