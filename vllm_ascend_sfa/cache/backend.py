@@ -13,6 +13,7 @@ from vllm.v1.attention.backend import (
 )
 from vllm.v1.kv_cache_interface import KVCacheLayout, KVCacheSpec
 
+from vllm_ascend_sfa.cache.formats import C8_DTYPES
 from vllm_ascend_sfa.cache.spec import DEFAULT_BLOCK_SIZE
 
 
@@ -29,14 +30,7 @@ class SparseImpl(AttentionImplBase):
 class SparseBackend(AttentionBackend):
     supported_dtypes: ClassVar = [torch.bfloat16, torch.float16, torch.float32]
     # vLLM's annotation lists only its own types, and int8 is registered by this plugin.
-    supported_kv_cache_dtypes: ClassVar[list[Any]] = [
-        "auto",
-        "bfloat16",
-        "float16",
-        "int8",
-        "fp8",
-        "fp8_e4m3",
-    ]
+    supported_kv_cache_dtypes: ClassVar[list[Any]] = ["auto", "bfloat16", "float16", *C8_DTYPES]
 
     @staticmethod
     def get_impl_cls() -> type[SparseImpl]:

@@ -15,7 +15,8 @@ C8_SCALE_OFFSET = C8_ROPE_OFFSET + 2 * ROPE_WIDTH
 C8_ROW_BYTES = C8_SCALE_OFFSET + 4 * (LATENT_WIDTH // QUANT_TILE)
 
 FP8 = torch.float8_e4m3fn
-# The 8-bit ("C8") types, and the type of each one's indexer scale.
+# The 8-bit ("C8") types by the flags' names, and the type of each one's indexer scale.
+C8_DTYPES = {"int8": torch.int8, "fp8": FP8, "fp8_e4m3": FP8}
 INDEXER_SCALE_DTYPES = {torch.int8: torch.float16, FP8: torch.float32}
 
 Planes = tuple[torch.Tensor, ...]

@@ -5,7 +5,6 @@ from typing import ClassVar, Generic, TypeVar, cast
 import torch
 from torch import nn
 from vllm.config import VllmConfig
-from vllm.distributed.parallel_state import get_pcp_group
 from vllm.forward_context import get_forward_context
 from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
 from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager, SlidingWindowManager
@@ -60,14 +59,3 @@ class CacheLayer(nn.Module, AttentionLayerBase, Generic[Step]):
         """This step's metadata, or None in the memory profile, which runs before caches exist."""
         by_layer = cast(dict[str, Step] | None, get_forward_context().attn_metadata)
         return by_layer[self.layer_name] if by_layer else None
-
-
-def rows_for_slots(rows: torch.Tensor, slots: torch.Tensor) -> torch.Tensor:
-    """The rows to store.
-
-    In a PCP prefill the slots cover every rank's padded tokens, in order. In a draft step under
-    DP, the rows may be padded beyond the slots.
-    """
-    if slots.shape[0] > rows.shape[0]:
-        return get_pcp_group().all_gather(rows, dim=0)
-    return rows[: slots.shape[0]]

@@ -5,13 +5,12 @@ from vllm.config import VllmConfig
 from vllm.config.cache import is_known_kv_cache_dtype, register_kv_cache_dtype
 from vllm.v1.kv_cache_interface import KVQuantMode
 
-from vllm_ascend_sfa.cache.formats import FP8, CacheFormat, indexer_format, main_format
+from vllm_ascend_sfa.cache.formats import C8_DTYPES, FP8, CacheFormat, indexer_format, main_format
 from vllm_ascend_sfa.errors import ConfigurationError
 from vllm_ascend_sfa.models import model_dtype
 from vllm_ascend_sfa.settings.keys import refusal
 from vllm_ascend_sfa.settings.parsed import settings_of
 
-_C8_DTYPES = {"int8": torch.int8, "fp8": FP8, "fp8_e4m3": FP8}
 _MAIN_OPTION = "--kv-cache-dtype"
 _DRAFT_OPTION = "kv_cache_dtype in --speculative-config"
 _INDEXER_OPTION = "indexer_kv_dtype in --attention-config"
@@ -81,8 +80,8 @@ def resolve_dtype(option: str, asked: str, unquantised: torch.dtype) -> torch.dt
     model_name = str(unquantised).removeprefix("torch.")
     if _SHORT_NAMES.get(asked, asked) in ("auto", model_name):
         return unquantised
-    if asked not in _C8_DTYPES:
+    if asked not in C8_DTYPES:
         raise ConfigurationError(
             option, f"a {model_name} model has no {asked!r} cache format", "Use auto, int8 or fp8"
         )
-    return _C8_DTYPES[asked]
+    return C8_DTYPES[asked]

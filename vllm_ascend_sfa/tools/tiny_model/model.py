@@ -55,8 +55,6 @@ _COMMON_CONFIG: dict[str, Any] = {
     "vocab_size": VOCAB_SIZE,
 }
 
-ARCHITECTURES = tuple(families())
-
 
 @dataclass(frozen=True)
 class TinyModel:
