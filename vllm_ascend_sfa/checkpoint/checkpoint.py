@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass, field
 from typing import Any, Self
 
-from vllm_ascend_sfa.checkpoint.schemes import FP8_BLOCK, Scheme
+from vllm_ascend_sfa.checkpoint.formats import FLOAT, fp8
 from vllm_ascend_sfa.errors import ConfigurationError
 from vllm_ascend_sfa.settings.json_files import bad_file
 
@@ -23,7 +23,7 @@ class Checkpoint:
 
     def scheme(self, matrix: str) -> str:
         """The scheme's name, known or not, for a matrix that can be quantised."""
-        return Scheme.FLOAT
+        return FLOAT
 
     def declared(self, module: str) -> str | None:
         """The scheme that the checkpoint gives by name to any module, if it gives one."""
@@ -39,7 +39,7 @@ class Fp8Blocks(Checkpoint):
     @staticmethod
     def matches(config: dict[str, Any]) -> bool:
         blocks = list(config.get("weight_block_size") or ())
-        return config.get("quant_method") == "fp8" and blocks == [FP8_BLOCK] * 2
+        return config.get("quant_method") == "fp8" and blocks == [fp8.BLOCK] * 2
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> Self:
@@ -49,7 +49,7 @@ class Fp8Blocks(Checkpoint):
     def scheme(self, matrix: str) -> str:
         while matrix and matrix not in self.unconverted:
             matrix = matrix.rpartition(".")[0]
-        return Scheme.FLOAT if matrix else Scheme.FP8
+        return FLOAT if matrix else fp8.SCHEME.name
 
 
 @dataclass(frozen=True)
@@ -59,7 +59,7 @@ class ModelSlim(Checkpoint):
     has_rotation: bool = False
 
     @classmethod
-    def from_description(cls, entries: dict[str, Any]) -> Self:
+    def from_description(cls, entries: dict[str, object]) -> Self:
         """Keys that name no weight of the model and no setting below are ignored."""
         if (group_size := entries.get("group_size")) not in (None, 0, "0", -1):
             raise ConfigurationError(
@@ -83,20 +83,20 @@ class ModelSlim(Checkpoint):
         return self.schemes.get(module)
 
 
-def _c8_layers(entries: dict[str, Any]) -> frozenset[int] | None:
+def _c8_layers(entries: dict[str, object]) -> frozenset[int] | None:
     is_c8 = {}
     for key, value in entries.items():
         if declaration := _INDEXER_DECLARATION.fullmatch(key):
             kind = _spelling(value)
-            if kind != Scheme.FLOAT and not _INDEXER_C8.fullmatch(kind):
+            if kind != FLOAT and not _INDEXER_C8.fullmatch(kind):
                 raise ConfigurationError(
                     f"{key} in {DESCRIPTION_FILE}",
                     f"the indexer cache has no type {value!r}",
                     "Use INT8_DYNAMIC or FLOAT",
                 )
-            is_c8[int(declaration[1])] = kind != Scheme.FLOAT
+            is_c8[int(declaration[1])] = kind != FLOAT
     return frozenset(layer for layer in is_c8 if is_c8[layer]) if is_c8 else None
 
 
-def _spelling(value: Any) -> str:
+def _spelling(value: object) -> str:
     return str(value).strip().upper()

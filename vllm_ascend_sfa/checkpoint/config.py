@@ -20,13 +20,16 @@ from vllm_ascend_sfa.checkpoint.checkpoint import (
     ModelSlim,
 )
 from vllm_ascend_sfa.checkpoint.manifest import Manifest
-from vllm_ascend_sfa.checkpoint.schemes import FLOATS, Scheme
+from vllm_ascend_sfa.checkpoint.formats import FLOAT, SCHEMES
+from vllm_ascend_sfa.checkpoint.scheme import FLOATS
+from vllm_ascend_sfa.models import model_spec
 from vllm_ascend_sfa.errors import ConfigurationError
 from vllm_ascend_sfa.settings.json_files import is_present, read_listing
 from vllm_ascend_sfa.settings.parsed import add_notice
 
 if TYPE_CHECKING:
     from vllm.config import LoadConfig, VllmConfig
+    from vllm.model_executor.layers.quantization.base_config import QuantizeMethodBase
 
 METHOD = "ascend"
 LOAD_FORMAT = "ascend_sfa"
@@ -41,7 +44,7 @@ class AscendQuantConfig(QuantizationConfig):
     def __init__(self, checkpoint: Checkpoint | None = None) -> None:
         super().__init__()
         self.checkpoint = checkpoint or Checkpoint()
-        self.schemes: dict[str, Scheme] = {}
+        self.schemes: dict[str, str] = {}  # by the prefix of vLLM's layer
         self.operators: frozenset[str] = frozenset()
 
     @property
@@ -65,7 +68,7 @@ class AscendQuantConfig(QuantizationConfig):
 
     @classmethod
     def override_quantization_method(
-        cls, hf_quant_cfg: dict[str, Any], user_quant: str | None, hf_config: Any = None
+        cls, hf_quant_cfg: dict[str, Any], user_quant: str | None, hf_config: object = None
     ) -> str | None:
         ours = Fp8Blocks.matches(hf_quant_cfg) and user_quant in (None, "fp8", METHOD)
         return METHOD if ours else None
@@ -74,8 +77,12 @@ class AscendQuantConfig(QuantizationConfig):
     def from_config(cls, config: dict[str, Any]) -> Self:
         return cls(Fp8Blocks.from_config(config) if Fp8Blocks.matches(config) else None)
 
-    def get_quant_method(self, layer: torch.nn.Module, prefix: str) -> Any:
-        return resolve_name(_LAYER_METHOD)(layer, self.schemes.get(prefix, Scheme.FLOAT))
+    def get_quant_method(self, layer: torch.nn.Module, prefix: str) -> "QuantizeMethodBase | None":
+        return resolve_name(_LAYER_METHOD)(layer, SCHEMES.get(self.schemes.get(prefix, FLOAT)))
+
+
+def checkpoint_of(quant: QuantizationConfig | None) -> Checkpoint:
+    return quant.checkpoint if isinstance(quant, AscendQuantConfig) else Checkpoint()
 
 
 def register_quantization() -> None:
@@ -91,7 +98,7 @@ def find_checkpoint(config: "VllmConfig") -> None:
     if (path := _description(model.model, model.revision)) is not None:
         model.quantization = METHOD
         config.quant_config = AscendQuantConfig(ModelSlim.from_description(read_listing(path)))
-    elif model.quantization and not isinstance(config.quant_config.checkpoint, Fp8Blocks):
+    elif model.quantization and not isinstance(checkpoint_of(config.quant_config), Fp8Blocks):
         raise ConfigurationError(
             f"--quantization {METHOD}",
             f"{model.model} has no {DESCRIPTION_FILE}",
@@ -110,10 +117,9 @@ def settle_checkpoint(config: "VllmConfig") -> None:
                 config,
                 f"Under --load-format {loading.load_format}, missing weights may go unnoticed.",
             )
-    if is_quantised and not quant.schemes:
-        model = config.model_config.hf_text_config
+    if isinstance(quant, AscendQuantConfig) and not quant.schemes:
         for is_draft in (False, True) if draft else (False,):
-            manifest = Manifest(model, quant.checkpoint, is_draft)
+            manifest = Manifest(model_spec(config), quant.checkpoint, is_draft)
             quant.schemes |= manifest.schemes
             quant.operators |= manifest.operators
 

@@ -1,10 +1,10 @@
 """vLLM's loader, made strict. Its own check misses most absent weights, float ones included."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator
 from copy import copy
 from functools import cache, partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, cast
 
 from torch import Tensor, nn
 from vllm.config import LoadConfig, ModelConfig, VllmConfig
@@ -14,14 +14,22 @@ from vllm.model_executor.model_loader.ep_weight_filter import should_skip_weight
 from vllm.model_executor.model_loader.weight_utils import safetensors_weights_iterator
 
 from vllm_ascend_sfa.checkpoint.checkpoint import Checkpoint, Fp8Blocks
-from vllm_ascend_sfa.checkpoint.config import LOAD_FORMAT
+from vllm_ascend_sfa.checkpoint.config import LOAD_FORMAT, checkpoint_of
+from vllm_ascend_sfa.errors import ConfigurationError
+from vllm_ascend_sfa.models import ModelSpec, model_spec
 from vllm_ascend_sfa.checkpoint.files import INDEX, weight_files
 from vllm_ascend_sfa.checkpoint.manifest import ROTATION, Manifest
 from vllm_ascend_sfa.checkpoint.reading import Stream, checked, place_quantised
-from vllm_ascend_sfa.checkpoint.weights import Placement
+from vllm_ascend_sfa.checkpoint.scheme import Placement
 from vllm_ascend_sfa.checkpoint.written import all_written
 from vllm_ascend_sfa.log import logger
 from vllm_ascend_sfa.ops.matmul import linear
+
+if TYPE_CHECKING:
+    from vllm.model_executor.models.deepseek_mtp import DeepSeekMTP
+    from vllm.model_executor.models.deepseek_v2 import DeepseekV2ForCausalLM
+
+    Model = DeepseekV2ForCausalLM | DeepSeekMTP
 
 
 class CheckedLoader(DefaultModelLoader):
@@ -49,12 +57,13 @@ class CheckedLoader(DefaultModelLoader):
             }
 
     def load_weights(self, model: nn.Module, model_config: ModelConfig) -> None:
-        with all_written(_served_parameters(model)):
+        with all_written(_served_parameters(cast("Model", model))):
             super().load_weights(model, model_config)
 
-    def get_all_weights(self, model_config: ModelConfig, model: nn.Module) -> Stream:
+    def get_all_weights(self, model_config: ModelConfig, model: nn.Module) -> Generator[tuple[str, Tensor], None, None]:
         is_unread = partial(should_skip_weight, local_expert_ids=self.local_expert_ids)
-        return float_weights(model, super().get_all_weights(model_config, model), is_unread)
+        stream = super().get_all_weights(model_config, model)
+        return float_weights(cast("Model", model), stream, is_unread)
 
 
 @cache
@@ -63,21 +72,21 @@ def register_loader() -> None:
 
 
 def float_weights(
-    model: Any, stream: Stream, is_unread: Callable[[str], bool] = lambda name: False
-) -> Iterator[tuple[str, Tensor]]:
+    model: "Model", stream: Stream, is_unread: Callable[[str], bool] = lambda name: False
+) -> Generator[tuple[str, Tensor], None, None]:
     """Check a checkpoint's tensors and store the quantised ones. The rest are vLLM's to load."""
-    checkpoint = _checkpoint_of(model)
+    checkpoint, spec = checkpoint_of(model.quant_config), ModelSpec.of(model.config)
     is_draft = hasattr(model.model, "mtp_start_layer_idx")
-    manifest = Manifest(model.config, checkpoint, is_draft)
+    manifest = Manifest(spec, checkpoint, is_draft)
     if isinstance(checkpoint, Fp8Blocks) and not is_draft:
         logger.warning(
             "The FP8 weights are requantised to int8 as they load, and run as W8A8_DYNAMIC. "
             "Results differ slightly from those of FP8 hardware."
         )
-    if is_draft and keeps_draft_head(checkpoint, model.config):
+    if is_draft and keeps_draft_head(checkpoint, spec):
         model.has_own_lm_head = True
 
-    stream = checked(stream, manifest, model.config, is_draft, is_unread)
+    stream = checked(stream, manifest, is_unread)
     for name, tensor in place_quantised(stream, manifest, placements_of(model)):
         if name == ROTATION:
             _rotate_draft_input(model, tensor)
@@ -87,11 +96,17 @@ def float_weights(
 
 def check_folder(config: VllmConfig, folder: Path) -> None:
     """Raise what loading the target from there would. The files are mapped, and not read."""
-    text_config = config.model_config.hf_text_config
-    manifest = Manifest(text_config, _checkpoint_of(config), False)
+    manifest = Manifest(model_spec(config), checkpoint_of(config.quant_config))
+    if manifest.quantised and folder.resolve() != Path(config.model_config.model).resolve():
+        # vLLM's reload would replace only the float tensors, and leave a mixture of two models.
+        raise ConfigurationError(
+            f"reload_weights from {folder}",
+            "quantised weights cannot be replaced while serving",
+            "Restart with the new checkpoint",
+        )
     files = [str(path) for path in weight_files(folder)]
     stream = safetensors_weights_iterator(files, False, "lazy")
-    for _ in checked(stream, manifest, text_config, False, lambda name: False):
+    for _ in checked(stream, manifest, lambda name: False):
         pass
 
 
@@ -104,24 +119,20 @@ def placements_of(model: nn.Module) -> dict[str, Placement]:
     return placements
 
 
-def keeps_draft_head(checkpoint: Checkpoint, config: Any) -> bool:
+def keeps_draft_head(checkpoint: Checkpoint, model: ModelSpec) -> bool:
     """QuaRot folds the draft's final norm into its head, which then is not the target's."""
-    head = f"model.layers.{config.num_hidden_layers}.shared_head.head"
+    head = f"model.layers.{model.num_layers}.shared_head.head"
     return checkpoint.declared(head) is not None
 
 
-def _checkpoint_of(owner: Any) -> Checkpoint:
-    return owner.quant_config.checkpoint if owner.quant_config else Checkpoint()
-
-
-def _served_parameters(model: Any) -> dict[str, Tensor]:
+def _served_parameters(model: "Model") -> dict[str, Tensor]:
     """All but the head of a draft that is about to take the target's."""
-    keeps_head = keeps_draft_head(_checkpoint_of(model), model.config)
+    keeps_head = keeps_draft_head(checkpoint_of(model.quant_config), ModelSpec.of(model.config))
     named = model.named_parameters()
     return {name: each for name, each in named if keeps_head or ".shared_head.head." not in name}
 
 
-def _rotate_draft_input(model: Any, rotation: Tensor) -> None:
+def _rotate_draft_input(model: "Model", rotation: Tensor) -> None:
     """QuaRot folds the target's final norm into its head. This gives it back to the draft."""
     (layer,) = model.model.layers.values()
     norm = layer.hnorm

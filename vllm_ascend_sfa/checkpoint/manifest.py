@@ -1,32 +1,27 @@
 """Every tensor that a checkpoint must hold, from config.json and the checkpoint's description."""
 
-from collections.abc import Collection, Iterable, Iterator
-from enum import Enum
+from collections.abc import Iterable, Iterator
+from enum import Enum, auto
 from functools import cache
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from vllm_ascend_sfa.cache.formats import FP8
 from vllm_ascend_sfa.checkpoint.checkpoint import DESCRIPTION_FILE, Checkpoint, Fp8Blocks
-from vllm_ascend_sfa.checkpoint.schemes import (
-    EXPERT_OPERATORS,
-    FLOATS,
-    LINEAR_OPERATORS,
-    Scheme,
-    Stored,
-    stored_tensors,
-)
+from vllm_ascend_sfa.checkpoint.formats import FLOAT, SCHEMES, fp8
+from vllm_ascend_sfa.checkpoint.scheme import FLOATS, ExpertWeights, LinearWeights, Matrix, Stored
 from vllm_ascend_sfa.errors import ConfigurationError
 from vllm_ascend_sfa.models import ModelSpec
+from vllm_ascend_sfa.ops.experts import RUN_EXPERTS
 
 ROTATION = "rot.weight"
 
 
 class _Role(Enum):
-    LINEAR = (Scheme.FLOAT, *LINEAR_OPERATORS)
-    EXPERT = tuple(EXPERT_OPERATORS)
+    LINEAR = auto()
+    EXPERT = auto()
     # Absorbed into attention, or fused with a float matrix. An FP8 one is widened as it loads.
-    WIDENED = (Scheme.FLOAT, Scheme.FP8)
-    FLOAT = (Scheme.FLOAT,)
+    WIDENED = auto()
+    FLOAT = auto()
 
 
 class _Entry(NamedTuple):
@@ -37,6 +32,10 @@ class _Entry(NamedTuple):
     tensor: str = "weight"
     required: bool = True
 
+    @property
+    def matrix(self) -> Matrix:
+        return Matrix(self.shape[0], self.shape[1], self.module.endswith("down_proj"))
+
 
 class Manifest:
     """The target model's tensors, or with `draft` those of its MTP layer.
@@ -44,15 +43,16 @@ class Manifest:
     tensors: by name.
     schemes: the scheme of each linear layer and each stack of experts, by vLLM's prefix.
     quantised: for each matrix that stays quantised, the last parts of its tensors' names.
-    operators: those that multiply by these weights.
+    operators: those that these weights need.
     """
 
-    def __init__(self, config: Any, checkpoint: Checkpoint, draft: bool = False) -> None:
+    def __init__(self, model: ModelSpec, checkpoint: Checkpoint, draft: bool = False) -> None:
+        self.model, self.is_draft = model, draft
         self.tensors: dict[str, Stored] = {}
-        self.schemes: dict[str, Scheme] = {}
+        self.schemes: dict[str, str] = {}
         self.quantised: dict[str, tuple[str, ...]] = {}
         self.operators: set[str] = set()
-        for entry in _draft(config, checkpoint) if draft else _target(config):
+        for entry in _draft(model, checkpoint) if draft else _target(model):
             if entry.role in (_Role.LINEAR, _Role.EXPERT):
                 stored = self._add_matrix(entry, checkpoint.scheme(entry.module))
             else:
@@ -60,8 +60,8 @@ class Manifest:
             for name, each in stored.items():
                 self.tensors[f"{entry.module}.{name}"] = each
 
-    def _add_matrix(self, entry: _Entry, name: str) -> dict[str, Stored]:
-        scheme = _known(entry.module, name, entry.role.value)
+    def _add_matrix(self, entry: _Entry, scheme: str) -> dict[str, Stored]:
+        weights = _weights_of(entry, scheme)
         layer = entry.fused_as or entry.module
         if (other := self.schemes.setdefault(layer, scheme)) != scheme:
             raise ConfigurationError(
@@ -69,34 +69,50 @@ class Manifest:
                 f"it is {scheme}, but runs in one product with the {other} matrices of {layer}",
                 "Use a checkpoint that quantises them alike",
             )
-        operators = EXPERT_OPERATORS if entry.role == _Role.EXPERT else LINEAR_OPERATORS
-        if scheme in operators:
-            self.operators.add(operators[scheme])
-        stored = _stored(scheme, *entry.shape, entry.module.endswith("down_proj"))
-        if scheme != Scheme.FLOAT:
-            self.quantised[entry.module] = tuple(part for part in stored if stored[part].required)
+        if weights is None:
+            if entry.role == _Role.EXPERT:
+                self.operators.add(RUN_EXPERTS.name)
+            return {"weight": Stored(entry.shape)}
+        self.operators.update(each.name for each in weights.operators)
+        stored = _stored(scheme, entry.matrix)
+        self.quantised[entry.module] = tuple(part for part in stored if stored[part].required)
         return stored
 
 
-_stored = cache(stored_tensors)
+@cache
+def _stored(scheme: str, matrix: Matrix) -> dict[str, Stored]:
+    return SCHEMES[scheme].tensors(matrix)
 
 
-def _known(module: str, name: str, schemes: Collection[Scheme]) -> Scheme:
-    # Only a real FP8 checkpoint gives the member itself, and no description may spell it.
-    if name not in schemes or (name == Scheme.FP8 and name is not Scheme.FP8):
+@cache
+def _schemes_for(role: _Role) -> dict[str, type[LinearWeights | ExpertWeights]]:
+    if role not in (_Role.LINEAR, _Role.EXPERT):
+        return {}
+    return {
+        name: weights
+        for name, scheme in SCHEMES.items()
+        if (weights := scheme.linear if role == _Role.LINEAR else scheme.experts)
+    }
+
+
+def _weights_of(entry: _Entry, scheme: str) -> type[LinearWeights | ExpertWeights] | None:
+    """What holds the entry in that scheme, or None if it is in floats."""
+    served = _schemes_for(entry.role)
+    if scheme != FLOAT and scheme not in served:
+        names = FLOAT, *(name for name in served if name != fp8.SCHEME.name)
         raise ConfigurationError(
-            f"{module}.weight in {DESCRIPTION_FILE}",
-            f"vllm-ascend-sfa does not support the scheme {name} for this tensor",
-            f"Use a checkpoint in which it is {' or '.join(s for s in schemes if s != Scheme.FP8)}",
+            f"{entry.module}.weight in {DESCRIPTION_FILE}",
+            f"vllm-ascend-sfa does not support the scheme {scheme} for this tensor",
+            f"Use a checkpoint in which it is {' or '.join(names)}",
         )
-    return Scheme(name)
+    return served.get(scheme)
 
 
 def _float_tensors(entry: _Entry, checkpoint: Checkpoint) -> dict[str, Stored]:
-    _known(entry.module, checkpoint.declared(entry.module) or Scheme.FLOAT, entry.role.value)
+    _weights_of(entry, checkpoint.declared(entry.module) or FLOAT)
     if entry.role == _Role.WIDENED and isinstance(checkpoint, Fp8Blocks):
         # The releases differ in which of these they convert, and config.json does not tell.
-        weight, scales = _stored(Scheme.FP8, *entry.shape, False).values()
+        weight, scales = _stored(fp8.SCHEME.name, entry.matrix).values()
         return {
             "weight": weight._replace(dtypes=(FP8, *FLOATS)),
             "weight_scale_inv": scales._replace(required=False),
@@ -104,19 +120,19 @@ def _float_tensors(entry: _Entry, checkpoint: Checkpoint) -> dict[str, Stored]:
     return {entry.tensor: Stored(entry.shape, required=entry.required)}
 
 
-def _target(config: Any) -> Iterator[_Entry]:
-    table, reusing = (config.vocab_size, config.hidden_size), ModelSpec.of(config).reusing_layers
+def _target(model: ModelSpec) -> Iterator[_Entry]:
+    table = model.vocab_size, model.hidden_size
     yield _Entry("model.embed_tokens", table)
-    for layer in range(config.num_hidden_layers):
-        yield from _decoder_layer(config, layer, has_indexer=layer not in reusing)
-    yield _Entry("model.norm", (config.hidden_size,))
+    for layer in range(model.num_layers):
+        yield from _decoder_layer(model, layer)
+    yield _Entry("model.norm", (model.hidden_size,))
     yield _Entry("lm_head", table)
 
 
-def _draft(config: Any, checkpoint: Checkpoint) -> Iterator[_Entry]:
-    hidden, prefix = config.hidden_size, f"model.layers.{config.num_hidden_layers}"
-    table, head = (config.vocab_size, hidden), f"{prefix}.shared_head.head"
-    yield from _decoder_layer(config, config.num_hidden_layers, has_indexer=True)
+def _draft(model: ModelSpec, checkpoint: Checkpoint) -> Iterator[_Entry]:
+    hidden, prefix = model.hidden_size, f"model.layers.{model.num_layers}"
+    table, head = (model.vocab_size, hidden), f"{prefix}.shared_head.head"
+    yield from _decoder_layer(model, model.num_layers)
     for norm in ("enorm", "hnorm", "shared_head.norm"):
         yield _Entry(f"{prefix}.{norm}", (hidden,))
     yield _Entry(f"{prefix}.eh_proj", (hidden, 2 * hidden), _Role.WIDENED)
@@ -127,23 +143,23 @@ def _draft(config: Any, checkpoint: Checkpoint) -> Iterator[_Entry]:
     yield _Entry("rot", (hidden, hidden), required=checkpoint.has_rotation)
 
 
-def _decoder_layer(config: Any, layer: int, has_indexer: bool) -> Iterator[_Entry]:
-    prefix, hidden = f"model.layers.{layer}", config.hidden_size
+def _decoder_layer(model: ModelSpec, layer: int) -> Iterator[_Entry]:
+    prefix, hidden = f"model.layers.{layer}", model.hidden_size
     yield _Entry(f"{prefix}.input_layernorm", (hidden,))
-    yield from _attention(f"{prefix}.self_attn", config)
-    if has_indexer:
-        yield from _indexer(f"{prefix}.self_attn.indexer", config)
+    yield from _attention(f"{prefix}.self_attn", model)
+    if model.has_indexer(layer):
+        yield from _indexer(f"{prefix}.self_attn.indexer", model)
     yield _Entry(f"{prefix}.post_attention_layernorm", (hidden,))
-    if layer < config.first_k_dense_replace or layer % getattr(config, "moe_layer_freq", 1):
-        yield from _mlp(f"{prefix}.mlp", hidden, config.intermediate_size)
+    if model.has_experts(layer):
+        yield from _moe(f"{prefix}.mlp", model)
     else:
-        yield from _moe(f"{prefix}.mlp", config)
+        yield from _mlp(f"{prefix}.mlp", hidden, model.dense_width)
 
 
-def _attention(prefix: str, config: Any) -> Iterable[_Entry]:
-    hidden, heads = config.hidden_size, config.num_attention_heads
-    q_rank, kv_rank, fused = config.q_lora_rank, config.kv_lora_rank, f"{prefix}.fused_qkv_a_proj"
-    nope, rope, value = config.qk_nope_head_dim, config.qk_rope_head_dim, config.v_head_dim
+def _attention(prefix: str, model: ModelSpec) -> Iterable[_Entry]:
+    hidden, heads = model.hidden_size, model.heads
+    q_rank, kv_rank, fused = model.query_rank, model.latent_width, f"{prefix}.fused_qkv_a_proj"
+    nope, rope, value = model.key_width, model.rope_width, model.value_width
     return (
         _Entry(f"{prefix}.q_a_proj", (q_rank, hidden), _Role.LINEAR, fused),
         _Entry(f"{prefix}.kv_a_proj_with_mqa", (kv_rank + rope, hidden), _Role.LINEAR, fused),
@@ -155,10 +171,10 @@ def _attention(prefix: str, config: Any) -> Iterable[_Entry]:
     )
 
 
-def _indexer(prefix: str, config: Any) -> Iterable[_Entry]:
-    hidden, heads, width = config.hidden_size, config.index_n_heads, config.index_head_dim
+def _indexer(prefix: str, model: ModelSpec) -> Iterable[_Entry]:
+    hidden, heads, width = model.hidden_size, model.indexer_heads, model.indexer_width
     return (
-        _Entry(f"{prefix}.wq_b", (heads * width, config.q_lora_rank), _Role.LINEAR),
+        _Entry(f"{prefix}.wq_b", (heads * width, model.query_rank), _Role.LINEAR),
         _Entry(f"{prefix}.wk", (width, hidden), _Role.WIDENED),
         _Entry(f"{prefix}.weights_proj", (heads, hidden), _Role.WIDENED),
         _Entry(f"{prefix}.k_norm", (width,)),
@@ -175,12 +191,12 @@ def _mlp(prefix: str, hidden: int, width: int, stack: str | None = None) -> Iter
     )
 
 
-def _moe(prefix: str, config: Any) -> Iterator[_Entry]:
-    hidden, width = config.hidden_size, config.moe_intermediate_size
-    experts = config.n_routed_experts
+def _moe(prefix: str, model: ModelSpec) -> Iterator[_Entry]:
+    hidden, width = model.hidden_size, model.expert_width
+    experts = model.num_experts
     yield _Entry(f"{prefix}.gate", (experts, hidden))
     yield _Entry(f"{prefix}.gate", (experts,), tensor="e_score_correction_bias")
     for expert in range(experts):
         yield from _mlp(f"{prefix}.experts.{expert}", hidden, width, stack=f"{prefix}.experts")
-    if config.n_shared_experts:
-        yield from _mlp(f"{prefix}.shared_experts", hidden, width * config.n_shared_experts)
+    if model.shared_experts:
+        yield from _mlp(f"{prefix}.shared_experts", hidden, width * model.shared_experts)

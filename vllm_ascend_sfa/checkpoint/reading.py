@@ -2,15 +2,14 @@
 
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from vllm_ascend_sfa.cache.formats import FP8
-from vllm_ascend_sfa.checkpoint.fp8 import widen
+from vllm_ascend_sfa.checkpoint.formats.fp8 import widen
 from vllm_ascend_sfa.checkpoint.manifest import ROTATION, Manifest
-from vllm_ascend_sfa.checkpoint.weights import Placement, Tensors
+from vllm_ascend_sfa.checkpoint.scheme import Placement, Tensors
 from vllm_ascend_sfa.errors import ConfigurationError
 from vllm_ascend_sfa.models import ModelSpec
 
@@ -29,13 +28,11 @@ _MOST_NAMED = 5
 def checked(
     stream: Stream,
     manifest: Manifest,
-    config: Any,
-    draft: bool,
-    is_unread: Callable[[str], bool],
+    is_unread: Callable[[str], bool]
 ) -> Iterator[tuple[str, Tensor]]:
     """The manifest's tensors, or an error for one that is misshapen, unknown or missing."""
     missing = {name for name, stored in manifest.tensors.items() if stored.required}
-    is_foreign = _foreign(config, draft)
+    is_foreign = _foreign(manifest.model, manifest.is_draft)
     for name, tensor in stream:
         if (stored := manifest.tensors.get(name)) is None:
             if is_foreign(name) or _UNUSED.search(name):
@@ -66,13 +63,13 @@ def place_quantised(
         if (parts := manifest.quantised.get(matrix)) is not None:
             if (place := placements.get(matrix)) is None:
                 continue
-            _check_values(name, tensor)
+            _check_values(name, tensor, manifest)
             if part in parts and (tensors := _gather(waiting, matrix, part, tensor, len(parts))):
                 place(tensors)
         elif tensor.dtype != FP8 and part != "weight_scale_inv":
             yield name, tensor
         elif tensors := _gather(waiting, matrix, part, tensor, 2):
-            _check_values(f"{matrix}.weight_scale_inv", tensors["weight_scale_inv"])
+            _check_values(f"{matrix}.weight_scale_inv", tensors["weight_scale_inv"], manifest)
             weight = tensors["weight"]
             yield f"{matrix}.weight", widen(weight, tensors["weight_scale_inv"], weight.device)
     for matrix, tensors in waiting.items():
@@ -90,30 +87,19 @@ def _gather(
     return waiting.pop(matrix) if len(tensors) == count else None
 
 
-def _check_values(name: str, tensor: Tensor) -> None:
-    match name.rpartition(".")[2]:
-        case "weight_offset" if tensor.any():
-            raise _bad(name, "it is not zero, and asymmetric weights are not supported")
-        case "input_offset" if not float(tensor).is_integer():
-            raise _bad(name, f"it is {float(tensor)}, not a whole number")
-        case "input_scale" if not 0 < float(tensor) < torch.inf:
-            raise _bad(name, f"it is {float(tensor)}, not a positive number")
-        case "weight_scale" | "weight_scale_inv" | "deq_scale" if not tensor.isfinite().all():
-            raise _bad(name, "it is not finite")
+def _check_values(name: str, tensor: Tensor, manifest: Manifest) -> None:
+    if fault := manifest.tensors[name].fault(tensor):
+        raise _bad(name, fault)
 
 
-def _foreign(config: Any, draft: bool) -> Callable[[str], bool]:
+def _foreign(model: ModelSpec, draft: bool) -> Callable[[str], bool]:
     """Tells the tensors that the other of target and draft loads, or that neither needs."""
-    first = config.num_hidden_layers
+    first = model.num_layers
     if draft:
         return lambda name: not name.startswith(f"model.layers.{first}.")
-    count = getattr(config, "num_nextn_predict_layers", 0) or 1
     prefixes = (
-        *(f"model.layers.{layer}." for layer in range(first, first + count)),
-        *(
-            f"model.layers.{layer}.self_attn.indexer."
-            for layer in ModelSpec.of(config).reusing_layers
-        ),
+        *(f"model.layers.{first + each}." for each in range(model.num_draft_layers or 1)),
+        *(f"model.layers.{layer}.self_attn.indexer." for layer in model.reusing_layers),
     )
     return lambda name: name == ROTATION or name.startswith(prefixes)
 

@@ -8,14 +8,15 @@ from vllm_ascend_sfa.checkpoint.loader import register_loader
 from vllm_ascend_sfa.layers.mla import SparseMLA
 from vllm_ascend_sfa.layers.norm import OperatorRMSNorm
 from vllm_ascend_sfa.moe.method import RoutedExpertsMethod
-from vllm_ascend_sfa.moe.router import Fp32Gate, WeightScalingRunner
+from vllm_ascend_sfa.moe.router import Fp32Gate
+from vllm_ascend_sfa.moe.block import MoEBlock
 
 
 @cache
 def register_layers() -> None:
     PluggableLayer.register_oot(SparseMLA, name="MultiHeadLatentAttentionWrapper")
     PluggableLayer.register_oot(Fp32Gate, name="GateLinear")
-    PluggableLayer.register_oot(WeightScalingRunner, name="MoERunner")
+    PluggableLayer.register_oot(MoEBlock, name="MoERunner")
     CustomOp.register_oot(RoutedExpertsMethod, name="UnquantizedFusedMoEMethod")
     CustomOp.register_oot(OperatorRMSNorm, name="RMSNorm")
     register_loader()

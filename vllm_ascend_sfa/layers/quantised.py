@@ -1,12 +1,12 @@
 """vLLM's linear layers and routed experts on quantised weights."""
 
 from functools import partial
-from typing import Any
+from typing import cast
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from vllm.config import get_current_vllm_config
-from vllm.model_executor.layers.fused_moe import RoutedExperts
+from vllm.model_executor.layers.fused_moe import FusedMoEConfig, RoutedExperts
 from vllm.model_executor.layers.linear import (
     LinearBase,
     LinearMethodBase,
@@ -14,20 +14,14 @@ from vllm.model_executor.layers.linear import (
     RowParallelLinear,
     UnquantizedLinearMethod,
 )
+from vllm.model_executor.layers.quantization.base_config import QuantizeMethodBase
 
-from vllm_ascend_sfa.checkpoint.schemes import Scheme
-from vllm_ascend_sfa.checkpoint.weights import (
-    DynamicLinear,
-    Int4Stack,
-    Int8Stack,
-    Placement,
-    Share,
-    StaticLinear,
-)
-from vllm_ascend_sfa.errors import ConfigurationError
+from vllm_ascend_sfa.checkpoint.scheme import ExpertWeights, LinearWeights, Placement, Scheme, Share
 from vllm_ascend_sfa.moe.method import RoutedExpertsMethod
 from vllm_ascend_sfa.operators import operators_for
-from vllm_ascend_sfa.ops.experts import RUN_EXPERTS_W4A8, RUN_EXPERTS_W8A8
+from vllm_ascend_sfa.ops.experts.operands import ExpertRows, Held
+from vllm_ascend_sfa.ops.linear import QUANTISE_TOKENS
+from vllm_ascend_sfa.ops.linear.operands import Int8Rows
 
 _FUSED = {
     "gate_up_proj": ("gate_proj", "up_proj"),
@@ -35,77 +29,81 @@ _FUSED = {
 }
 
 
-def method_for(layer: torch.nn.Module, scheme: Scheme) -> Any:
+def method_for(layer: nn.Module, scheme: Scheme | None) -> QuantizeMethodBase | None:
     """None leaves a layer to vLLM's float method."""
-    is_float = scheme == Scheme.FLOAT
     if isinstance(layer, LinearBase):
-        return UnquantizedLinearMethod() if is_float else QuantisedLinearMethod(scheme)
-    if isinstance(layer, RoutedExperts) and not is_float:
-        return QuantisedExpertsMethod(layer.moe_config, scheme)
+        weights = scheme and scheme.linear
+        return QuantisedLinearMethod(weights) if weights else UnquantizedLinearMethod()
+    if isinstance(layer, RoutedExperts) and scheme and scheme.experts:
+        return QuantisedExpertsMethod(layer.moe_config, scheme.experts)
     return None
 
 
 class QuantisedLinearMethod(LinearMethodBase):
-    def __init__(self, scheme: Scheme) -> None:
-        self._kind = StaticLinear if scheme == Scheme.W8A8 else DynamicLinear
+    """The layer's weights are its submodule `quantised`."""
+
+    def __init__(self, kind: type[LinearWeights]) -> None:
+        self._kind = kind
         self._ops = operators_for(get_current_vllm_config())
 
     def create_weights(
         self,
-        layer: Any,
+        layer: nn.Module,
         input_size_per_partition: int,
         output_partition_sizes: list[int],
-        *args: Any,
-        **kwargs: Any,
+        input_size: int,
+        output_size: int,
+        params_dtype: torch.dtype,
+        **unused: object,
     ) -> None:
-        layer.quantised = self._kind(output_partition_sizes, input_size_per_partition)
+        self._weights = self._kind(output_partition_sizes, input_size_per_partition, params_dtype)
+        layer.quantised = self._weights
 
-    def placements(self, layer: Any) -> dict[str, Placement]:
-        # The layer's own rank, not the process's: under sequence parallelism every rank holds
-        # the whole shared expert, and so needs its whole bias.
+    def placements(self, layer: LinearBase) -> dict[str, Placement]:
+        # The layer's own rank, not the process's: some layers are whole on every rank.
         share = Share(layer.tp_rank, layer.tp_size, isinstance(layer, RowParallelLinear))
         if isinstance(layer, ReplicatedLinear):
             share = Share(0, 1, of_inputs=False)
         parent, _, name = layer.prefix.rpartition(".")
         return {
-            f"{parent}.{matrix}": partial(layer.quantised.place, part, share)
+            f"{parent}.{matrix}": partial(self._weights.place, part, share)
             for part, matrix in enumerate(_FUSED.get(name, (name,)))
         }
 
-    def apply(self, layer: Any, x: Tensor, bias: None = None) -> Tensor:
-        return layer.quantised(self._ops, x)
+    def process_weights_after_loading(self, layer: nn.Module) -> None:
+        self._weights.prepare(self._ops)
+
+    def apply(self, layer: nn.Module, x: Tensor | Int8Rows, bias: Tensor | None = None) -> Tensor:
+        return self._weights(self._ops, x)
 
 
 class QuantisedExpertsMethod(RoutedExpertsMethod):
-    def __init__(self, moe: Any, scheme: Scheme) -> None:
+    """The layer's weights are its submodules `gate_up` and `down`."""
+
+    def __init__(self, moe: FusedMoEConfig, kind: type[ExpertWeights]) -> None:
         super().__init__(moe)
-        self._is_int4 = scheme == Scheme.W4A8_DYNAMIC
+        self._kind = kind
 
     def create_weights(
         self,
-        layer: Any,
+        layer: RoutedExperts,
         num_experts: int,
         hidden_size: int,
         intermediate_size_per_partition: int,
         params_dtype: torch.dtype,
-        **unused: Any,
+        **unused: object,
     ) -> None:
-        stack, width = Int4Stack if self._is_int4 else Int8Stack, intermediate_size_per_partition
-        if self._is_int4 and width % 2:
-            raise ConfigurationError(
-                layer.layer_name,
-                f"a rank's {width} rows of each 4-bit expert would split a byte",
-                "Add --enable-expert-parallel",
-            )
-        layer.gate_up = stack(num_experts, 2, width, hidden_size, params_dtype)
-        layer.down = stack(num_experts, 1, hidden_size, width, params_dtype)
+        width = intermediate_size_per_partition
+        layer.gate_up = self._kind(num_experts, [width, width], hidden_size, params_dtype)
+        layer.down = self._kind(num_experts, [hidden_size], width, params_dtype)
 
-    def placements(self, layer: Any) -> dict[str, Placement]:
+    def placements(self, layer: RoutedExperts) -> dict[str, Placement]:
         rows, columns = (Share(self.moe.tp_rank, self.moe.tp_size, each) for each in (False, True))
+        gate_up, down = _stacks(layer)
         matrices = {
-            "gate_proj": (layer.gate_up, 0, rows),
-            "up_proj": (layer.gate_up, 1, rows),
-            "down_proj": (layer.down, 0, columns),
+            "gate_proj": (gate_up, 0, rows),
+            "up_proj": (gate_up, 1, rows),
+            "down_proj": (down, 0, columns),
         }
         expert_map = layer.expert_map
         indices = range(layer.global_num_experts) if expert_map is None else expert_map.tolist()
@@ -116,9 +114,19 @@ class QuantisedExpertsMethod(RoutedExpertsMethod):
             for matrix, (stack, part, share) in matrices.items()
         }
 
-    def process_weights_after_loading(self, layer: Any) -> None:
-        """They are stored as the operators take them."""
+    def process_weights_after_loading(self, layer: RoutedExperts) -> None:
+        for stack in _stacks(layer):
+            stack.prepare(self._ops)
 
-    def run_local_experts(self, layer: Any, x: Tensor, weights: Tensor, experts: Tensor) -> Tensor:
-        run = self._ops[RUN_EXPERTS_W4A8] if self._is_int4 else self._ops[RUN_EXPERTS_W8A8]
-        return run(x, weights, experts, layer.gate_up(), layer.down())
+    def rows_of(self, x: Tensor) -> Int8Rows:
+        return self._ops[QUANTISE_TOKENS](x)
+
+    def run(
+        self, layer: RoutedExperts, rows: Tensor | Int8Rows, experts: Tensor, held: Held
+    ) -> ExpertRows:
+        stacks = (stack.operand() for stack in _stacks(layer))
+        return self._ops[self._kind.operators[0]](rows, experts, held, *stacks, self.moe.in_dtype)
+
+
+def _stacks(layer: RoutedExperts) -> tuple[ExpertWeights, ExpertWeights]:
+    return cast(ExpertWeights, layer.gate_up), cast(ExpertWeights, layer.down)

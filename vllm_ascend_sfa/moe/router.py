@@ -1,10 +1,9 @@
-"""What leads up to the choice of experts and their weights, in fp32 as in transformers."""
+"""The gate, whose logits choose the experts. It runs in fp32, as in transformers."""
 
 from typing import Any
 
 import torch
 from vllm.model_executor.layers.fused_moe.router.gate_linear import GateLinear
-from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
 
 
 class Fp32Gate(GateLinear):
@@ -14,20 +13,5 @@ class Fp32Gate(GateLinear):
     """
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
-        wide = {"params_dtype": torch.float32, "out_dtype": torch.float32}
-        super().__init__(*args, **kwargs | wide)
-
-
-class WeightScalingRunner(MoERunner):
-    """Puts `routed_scaling_factor` on the fp32 routing weights, not on the experts' rounded sum.
-
-    In fp16 vLLM keeps it, because there it shrinks the whole residual stream against overflow.
-    """
-
-    routed_scaling_factor: float
-
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        kwargs.update(params_dtype=torch.float32, out_dtype=torch.float32)
         super().__init__(*args, **kwargs)
-        if self.moe_config.in_dtype != torch.float16:
-            self.routed_experts.routed_scaling_factor *= self.routed_scaling_factor
-            self.routed_scaling_factor = 1.0

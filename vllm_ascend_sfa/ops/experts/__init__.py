@@ -1,120 +1,152 @@
-"""Routing, and the routed experts in each weight format."""
-
-from collections.abc import Iterator
+"""Routing, the routed experts in each weight format, and the sum of their results."""
 
 import torch
 from torch import Tensor
 
 from vllm_ascend_sfa.ops.contract import expect
-from vllm_ascend_sfa.ops.experts import cases, portable, vendor
-from vllm_ascend_sfa.ops.limits import (
-    Limit,
-    among,
-    at_most,
-    sixteen_bits,
-)
+from vllm_ascend_sfa.ops.experts import cases, limits, portable, vendor
+from vllm_ascend_sfa.ops.experts.operands import ExpertRows, Held, Int4Weights, down_scale_dtype
+from vllm_ascend_sfa.ops.limits import sixteen_bits
+from vllm_ascend_sfa.ops.linear import expect_token_scales, for_weights, int8_in_nz
+from vllm_ascend_sfa.ops.linear.operands import Int8Rows, Int8Weights, in_nz, in_rows
+from vllm_ascend_sfa.ops.nz import as_nz
 from vllm_ascend_sfa.ops.operator import Operator, Portable, Vendor
 from vllm_ascend_sfa.ops.shapes import OperatorShapes, Routing
-from vllm_ascend_sfa.ops.weights import Int4Experts, Int8Experts, expert_scale_dtype
 
 
-def _route_experts(logits: Tensor, bias: Tensor, routing: Routing) -> None:
+def _route_experts(logits: Tensor, bias: Tensor, routing: Routing, scale: float) -> None:
     """Turn logits [T, E] into fp32 weights and int32 expert ids, both [T, top_k].
 
     Experts are ranked by `sigmoid(logit) + bias`, and groups by the sum of their best two.
-    The weights leave the bias out.
+    The weights leave the bias out, and are multiplied by `scale` last.
     """
     expect("bias", bias, logits.shape[1], dtype=torch.float32)
 
 
-def _run_experts(
-    x: Tensor, weights: Tensor, experts: Tensor, gate_up: Tensor, down: Tensor
-) -> None:
-    """The weighted sum of the SwiGLU `experts` [T, top_k] of each row of x [T, H].
+def _expect_choices(x: Tensor, experts: Tensor, held: Held, count: int) -> None:
+    expect("experts", experts, len(x), experts.shape[-1], dtype=torch.int32)
+    if not 0 <= held.first <= held.num_ids - count:
+        raise ValueError(f"{count} experts do not fit {held}")
 
-    gate_up is [E, 2 * I, H] and down is [E, H, I]. Id -1 is another rank's expert and adds 0.
+
+def _run_experts(x: Tensor, experts: Tensor, held: Held, gate_up: Tensor, down: Tensor) -> None:
+    """Put each row of x [T, H] through those of its SwiGLU `experts` [T, top_k] that are held.
+
+    gate_up is [E, 2 * I, H] and down is [E, H, I].
     """
-    num_experts, hidden, inner = down.shape
-    expect("x", x, experts.shape[0], hidden, dtype=down.dtype)
-    expect("experts", experts, *weights.shape, dtype=torch.int32)
-    expect("gate_up", gate_up, num_experts, 2 * inner, hidden, dtype=down.dtype)
+    count, hidden, inner = down.shape
+    _expect_choices(x, experts, held, count)
+    expect("x", x, len(x), hidden, dtype=down.dtype)
+    expect("gate_up", gate_up, count, 2 * inner, hidden, dtype=down.dtype)
 
 
 def _run_experts_w8a8(
-    x: Tensor, weights: Tensor, experts: Tensor, gate_up: Int8Experts, down: Int8Experts
+    x: Int8Rows,
+    experts: Tensor,
+    held: Held,
+    gate_up: Int8Weights,
+    down: Int8Weights,
+    dtype: torch.dtype,
 ) -> None:
-    """As `run_experts`, with each product as in `linear_w8a8`."""
-    num_experts, hidden, inner = down.values.shape
-    expect("x", x, experts.shape[0], hidden)
-    expect("experts", experts, *weights.shape, dtype=torch.int32)
-    for stack, outputs, inputs in ((gate_up, 2 * inner, hidden), (down, hidden, inner)):
-        expect("values", stack.values, num_experts, outputs, inputs, dtype=torch.int8)
-        expect("scales", stack.scales, num_experts, outputs, dtype=expert_scale_dtype(x.dtype))
+    """As `run_experts`, with `linear_w8a8` for each product and `swiglu_quantise` between them."""
+    count, inner, hidden = down.values.shape
+    _expect_choices(x.values, experts, held, count)
+    expect_token_scales(x)
+    expect("x", x.values, len(experts), hidden, dtype=torch.int8)
+    expect("gate_up", gate_up.values, count, hidden, 2 * inner, dtype=torch.int8)
+    expect("gate_up.scales", gate_up.scales, count, 2 * inner, dtype=torch.float32)
+    expect("down.scales", down.scales, count, hidden, dtype=down_scale_dtype(dtype))
 
 
 def _run_experts_w4a8(
-    x: Tensor, weights: Tensor, experts: Tensor, gate_up: Int4Experts, down: Int4Experts
+    x: Int8Rows,
+    experts: Tensor,
+    held: Held,
+    gate_up: Int4Weights,
+    down: Int4Weights,
+    dtype: torch.dtype,
 ) -> None:
     """As `run_experts_w8a8`, with packed 4-bit weights."""
-    (num_experts, inner, _), hidden = down.values.shape, x.shape[1]
-    expect("x", x, experts.shape[0], hidden)
-    expect("experts", experts, *weights.shape, dtype=torch.int32)
+    (count, inner, _), hidden = down.values.shape, x.values.shape[1]
+    _expect_choices(x.values, experts, held, count)
+    expect_token_scales(x)
     for stack, outputs, inputs in ((gate_up, 2 * inner, hidden), (down, hidden, inner)):
-        expect("values", stack.values, num_experts, inputs, outputs // 2, dtype=torch.int8)
-        expect("scales", stack.scales, num_experts, 1, outputs, dtype=torch.int64)
-        expect("corrections", stack.corrections, num_experts, outputs, dtype=torch.float32)
+        expect("values", stack.values, count, inputs, outputs // 2, dtype=torch.int8)
+        expect("scales", stack.scales, count, outputs, dtype=torch.int64)
+        expect("corrections", stack.corrections, count, outputs, dtype=torch.float32)
 
 
-def _routing_limits(shapes: OperatorShapes, chip: str) -> Iterator[Limit]:
-    routing = shapes.routing
-    group, left_over = divmod(shapes.num_experts, routing.num_groups)
-    size = shapes.num_experts / routing.num_groups
-    yield Limit("an expert group's size", f"{size:g}", group > 2 and not left_over, "3, 4, 5, ...")
-    padded = -(-group // 32) * 32 * routing.num_groups
-    yield at_most("the expert count with each group padded to 32", padded, 2048)
-    yield at_most("num_experts_per_tok", routing.top_k, group * routing.top_groups)
+def _combine_experts(results: ExpertRows, weights: Tensor, shared: Tensor | None) -> None:
+    """Sum each token's results by their fp32 `weights` [T, top_k], and add `shared` [T, H]."""
+    tokens, top_k = weights.shape
+    expect("weights", weights, tokens, top_k, dtype=torch.float32)
+    expect("row_of_choice", results.row_of_choice, tokens * top_k, dtype=torch.int32)
+    if shared is not None:
+        expect("shared", shared, tokens, results.rows.shape[1], dtype=results.rows.dtype)
 
 
-def _int4_limits(shapes: OperatorShapes, chip: str) -> Iterator[Limit]:
-    """Each size is the inner dimension of one of an expert's two products."""
-    sizes, allowed = range(64, 18433, 64), "multiples of 64 up to 18432"
-    yield among("the hidden size", shapes.hidden_size, sizes, allowed)
-    yield among("the expert width", shapes.expert_width, sizes, allowed)
-
-
-def _size_limits(shapes: OperatorShapes, chip: str) -> Iterator[Limit]:
-    yield at_most("the expert count of a rank", shapes.local_experts, 1024)
-    yield at_most("the hidden size", shapes.hidden_size, 65535)
-    yield at_most("the expert width", shapes.expert_width, 65535)
+def _floats_in_nz(shapes: OperatorShapes, chip: str) -> bool:
+    return shapes.weight_nz_mode == 2 and shapes.dtype != torch.float32
 
 
 def _int4_doubt(shapes: OperatorShapes) -> str:
-    """The vendor documents 4-bit weights only with a scale for every 256 inputs."""
+    """`npu_grouped_matmul` is documented only with a 4-bit scale for every 256 inputs."""
     return "per-channel scale"
 
+
+_INT8_LIMITS = sixteen_bits, limits.grouped
+_INT4_LIMITS = *_INT8_LIMITS, limits.int4
 
 ROUTE_EXPERTS = Operator(
     "route_experts",
     _route_experts,
-    (Vendor(vendor.route_experts, limits=[_routing_limits]), Portable(portable.route_experts)),
+    (Vendor(vendor.route_experts, limits=[limits.gating]), Portable(portable.route_experts)),
     cases.route_experts,
 )
 RUN_EXPERTS = Operator(
     "run_experts",
     _run_experts,
-    (Vendor(vendor.run_experts, limits=[_size_limits]), Portable(portable.run_experts)),
+    (
+        Vendor(
+            vendor.run_experts,
+            meant_for=_floats_in_nz,
+            limits=[limits.grouped],
+            doubt=lambda shapes: "transposed NZ",  # each is documented, but not the two together
+            prepare=as_nz,
+        ),
+        Vendor(vendor.run_experts, limits=[limits.grouped]),
+        Portable(portable.run_experts),
+    ),
     cases.run_experts,
-    used=lambda shapes: "run_experts" in shapes.weight_operators,
+    used=for_weights("run_experts"),
 )
 RUN_EXPERTS_W8A8 = Operator(
     "run_experts_w8a8",
     _run_experts_w8a8,
     (
-        Vendor(vendor.run_experts_w8a8, limits=[sixteen_bits, _size_limits]),
+        # The fused operator takes int8 weights only in NZ before the 950, and only plain on it.
+        Vendor(
+            vendor.run_experts_w8a8,
+            meant_for=int8_in_nz,
+            limits=[*_INT8_LIMITS, limits.fused, limits.whole_nz_tiles],
+            prepare=in_nz,
+        ),
+        Vendor(
+            vendor.run_experts_w8a8,
+            meant_for=lambda shapes, chip: chip == "950",
+            limits=_INT8_LIMITS,
+            prepare=in_rows,
+        ),
+        Vendor(
+            vendor.run_experts_w8a8_unfused,
+            limits=[*_INT8_LIMITS, limits.grouped_dequantising],
+            doubt=lambda shapes: "int32 product",  # only CANN's page lists it
+            prepare=in_rows,
+        ),
         Portable(portable.run_experts_w8a8),
     ),
     cases.run_experts_w8a8,
-    used=lambda shapes: "run_experts_w8a8" in shapes.weight_operators,
+    used=for_weights("run_experts_w8a8"),
 )
 RUN_EXPERTS_W4A8 = Operator(
     "run_experts_w4a8",
@@ -122,12 +154,28 @@ RUN_EXPERTS_W4A8 = Operator(
     (
         Vendor(
             vendor.run_experts_w4a8,
-            limits=[sixteen_bits, _size_limits, _int4_limits],
+            meant_for=lambda shapes, chip: chip != "950",
+            limits=[*_INT4_LIMITS, limits.fused],
             doubt=_int4_doubt,
         ),
+        Vendor(vendor.run_experts_w4a8_unfused, limits=_INT4_LIMITS, doubt=_int4_doubt),
         Portable(portable.run_experts_w4a8),
     ),
     cases.run_experts_w4a8,
-    used=lambda shapes: "run_experts_w4a8" in shapes.weight_operators,
+    used=for_weights("run_experts_w4a8"),
 )
-OPERATORS = ROUTE_EXPERTS, RUN_EXPERTS, RUN_EXPERTS_W8A8, RUN_EXPERTS_W4A8
+COMBINE_EXPERTS = Operator(
+    "combine_experts",
+    _combine_experts,
+    (
+        Vendor(
+            vendor.combine_experts,
+            meant_for=lambda shapes, chip: shapes.dtype == torch.bfloat16,
+            doubt=lambda shapes: "fp32 weights",  # CANN defines this for bf16, in no document
+        ),
+        Vendor(vendor.combine_experts_in_one_dtype),
+        Portable(portable.combine_experts),
+    ),
+    cases.combine_experts,
+)
+OPERATORS = ROUTE_EXPERTS, RUN_EXPERTS, RUN_EXPERTS_W8A8, RUN_EXPERTS_W4A8, COMBINE_EXPERTS

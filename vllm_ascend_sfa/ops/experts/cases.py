@@ -6,10 +6,14 @@ import torch
 from torch import Tensor
 
 from vllm_ascend_sfa.ops.cases import FP32_ERROR, HALF_ERROR, TOKENS, Inputs, ProbeCase
-from vllm_ascend_sfa.ops.quantise import (
-    quantise,
+from vllm_ascend_sfa.ops.experts.operands import (
+    ExpertRows,
+    Held,
+    Int4Weights,
+    down_scale_dtype,
+    int4_weights,
 )
-from vllm_ascend_sfa.ops.weights import Int8Experts, expert_scale_dtype, int4_experts
+from vllm_ascend_sfa.ops.linear.cases import int8_rows, int8_weights
 
 _REQUANTISED_ERROR = 2**-5  # a bf16 step in the first product can move an int8 step in the second
 _PROBED_EXPERTS = 4
@@ -23,38 +27,66 @@ def route_experts(inputs: Inputs) -> list[ProbeCase]:
         weights, experts = (tensor.cpu() for tensor in returned)
         return (weights.new_zeros(logits.shape).scatter_(1, experts.long(), weights),)
 
-    arguments = logits, bias, inputs.shapes.routing
+    arguments = logits, bias, inputs.shapes.routing, 2.5
     return [ProbeCase(arguments, (FP32_ERROR,), weight_of_each_expert)]
 
 
 def run_experts(inputs: Inputs) -> list[ProbeCase]:
-    shapes = inputs.shapes
-    hidden, width, top_k = shapes.hidden_size, shapes.expert_width, shapes.routing.top_k
-    count = min(shapes.local_experts, _PROBED_EXPERTS)
-    ids = inputs.host_normal(TOKENS, 2 * max(count, top_k)).argsort()[:, :top_k].int()
-    (experts,) = inputs.placed(ids.masked_fill(ids >= count, -1))
-    weights = inputs.normal(TOKENS, top_k).float().softmax(1)
+    count, hidden, width = _sizes(inputs)
     gate_up = inputs.normal(count, 2 * width, hidden) * hidden**-0.5
     down = inputs.normal(count, hidden, width) * width**-0.5
-    arguments = inputs.normal(TOKENS, hidden), weights, experts, gate_up, down
-    return [ProbeCase(arguments, (HALF_ERROR,))]
+    # Large enough for any clipping of the activation to show.
+    arguments = inputs.normal(TOKENS, hidden) * 8, *_choices(inputs), gate_up, down
+    return [ProbeCase(arguments, (HALF_ERROR,), _by_choice, weights=(3, 4))]
 
 
 def run_experts_w8a8(inputs: Inputs) -> list[ProbeCase]:
-    *leading, gate_up, down = run_experts(inputs)[0].arguments
-    dtype = expert_scale_dtype(inputs.shapes.dtype)
-    stacks = [
-        Int8Experts(values, scales.squeeze(2).to(dtype))
-        for values, scales in map(quantise, (gate_up, down))
-    ]
-    return [ProbeCase((*leading, *stacks), (_REQUANTISED_ERROR,))]
+    (count, hidden, width), dtype = _sizes(inputs), inputs.shapes.dtype
+    gate_up = int8_weights(inputs, count, 2 * width, hidden)
+    down = int8_weights(inputs, count, hidden, width)
+    down = down._replace(scales=down.scales.to(down_scale_dtype(dtype)))
+    arguments = int8_rows(inputs, hidden), *_choices(inputs), gate_up, down, dtype
+    return [ProbeCase(arguments, (_REQUANTISED_ERROR,), _by_choice, weights=(3, 4))]
 
 
 def run_experts_w4a8(inputs: Inputs) -> list[ProbeCase]:
-    *leading, gate_up, down = run_experts_w8a8(inputs)[0].arguments
-    stacks = []
-    for values, scales in (gate_up, down):
-        even, odd = (values.mT.float() * (7 / 127)).round_().unflatten(2, (-1, 2)).unbind(3)
-        packed = (16 * odd + even % 16).to(torch.int8).contiguous()
-        stacks.append(int4_experts(packed, scales.float() * (127 / 7)))
-    return [ProbeCase((*leading, *stacks), (_REQUANTISED_ERROR,))]
+    count, hidden, width = _sizes(inputs)
+    stacks = _int4_stack(inputs, count, 2 * width, hidden), _int4_stack(inputs, count, hidden, width)
+    arguments = int8_rows(inputs, hidden), *_choices(inputs), *stacks, inputs.shapes.dtype
+    return [ProbeCase(arguments, (_REQUANTISED_ERROR,), _by_choice, weights=(3, 4))]
+
+
+def combine_experts(inputs: Inputs) -> list[ProbeCase]:
+    hidden, top_k = inputs.shapes.hidden_size, inputs.shapes.routing.top_k
+    choices = TOKENS * top_k
+    rows, used = inputs.host_normal(choices, hidden), choices // 3
+    rows[used:] = torch.nan
+    order = torch.randperm(choices, generator=inputs.generator, dtype=torch.int32, device="cpu")
+    results = ExpertRows(*inputs.placed(rows, order.masked_fill(order >= used, -1)))
+    weights = inputs.normal(TOKENS, top_k).float().softmax(1)
+    with_and_without = None, inputs.normal(TOKENS, hidden)
+    return [ProbeCase((results, weights, shared), (HALF_ERROR,)) for shared in with_and_without]
+
+
+def _sizes(inputs: Inputs) -> tuple[int, int, int]:
+    shapes = inputs.shapes
+    return min(shapes.local_experts, _PROBED_EXPERTS), shapes.hidden_size, shapes.expert_width
+
+
+def _choices(inputs: Inputs) -> tuple[Tensor, Held]:
+    """Other ranks hold ids both below and above this one's."""
+    top_k = inputs.shapes.routing.top_k
+    held = Held(first=2, num_ids=2 * max(_PROBED_EXPERTS, top_k))
+    ids = inputs.host_normal(TOKENS, held.num_ids).argsort()[:, :top_k].int()
+    return inputs.placed(ids.contiguous())[0], held
+
+
+def _int4_stack(inputs: Inputs, count: int, outputs: int, width: int) -> Int4Weights:
+    packed = int8_weights(inputs, count, width, outputs // 2).values.mT
+    scales = (inputs.normal(count, outputs).float().abs() + 0.5) / (6 * width**0.5)
+    return int4_weights(packed, scales)
+
+
+def _by_choice(results: ExpertRows) -> Sequence[Tensor]:
+    rows, row_of_choice = (tensor.cpu() for tensor in results)
+    return (rows[row_of_choice.long()].masked_fill_((row_of_choice < 0).unsqueeze(1), 0.0),)

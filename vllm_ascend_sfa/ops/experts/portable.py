@@ -4,24 +4,32 @@ Tokens are sorted by expert into equal tiles, and each tile is multiplied by its
 weights. The number of tiles is a bound that depends on shapes alone, so a graph can hold it.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import TypeVar
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from vllm_ascend_sfa.cache.batch import segment_of_indices
-from vllm_ascend_sfa.ops.linear.portable import per_token_product
+from vllm_ascend_sfa.ops.experts.operands import (
+    ExpertRows,
+    Held,
+    Int4Weights,
+    scales_from_bits,
+    unpack_int4,
+)
+from vllm_ascend_sfa.ops.linear.operands import Int8Rows, Int8Weights
+from vllm_ascend_sfa.ops.linear.portable import linear_w8a8, quantise_tokens, swiglu
 from vllm_ascend_sfa.ops.matmul import bmm
 from vllm_ascend_sfa.ops.shapes import Routing
-from vllm_ascend_sfa.ops.weights import Int4Experts, Int8Experts, scales_from_bits, unpack_int4
 from vllm_ascend_sfa.ops.workspace import tile_elements
 
-Stack = TypeVar("Stack")
+Stack = TypeVar("Stack", Int8Weights, Int4Weights)
 
 
-def route_experts(logits: Tensor, bias: Tensor, routing: Routing) -> tuple[Tensor, Tensor]:
+def route_experts(
+    logits: Tensor, bias: Tensor, routing: Routing, scale: float
+) -> tuple[Tensor, Tensor]:
     scores = logits.float().sigmoid()
     ranking = scores + bias
     if routing.top_groups < routing.num_groups:
@@ -33,76 +41,113 @@ def route_experts(logits: Tensor, bias: Tensor, routing: Routing) -> tuple[Tenso
     weights = scores.gather(1, experts)
     if routing.renormalise:
         weights /= weights.sum(-1, keepdim=True).add_(1e-20)
-    return weights, experts.int()
+    return weights.mul_(scale), experts.int()
 
 
 def run_experts(
-    x: Tensor, weights: Tensor, experts: Tensor, gate_up: Tensor, down: Tensor
-) -> Tensor:
-    def project(rows: Tensor, stack: Tensor, chosen: Tensor) -> Tensor:
-        return bmm(rows, stack.index_select(0, chosen).mT)
+    x: Tensor, experts: Tensor, held: Held, gate_up: Tensor, down: Tensor
+) -> ExpertRows:
+    def mlp(tokens: Tensor, chosen: Tensor) -> Tensor:
+        inner = swiglu(bmm(_pick(x, tokens), gate_up.index_select(0, chosen).mT))
+        return bmm(inner, down.index_select(0, chosen).mT)
 
-    return run_in_tiles(x, weights, experts, gate_up, down, gate_up.shape, project)
+    count, width, hidden = gate_up.shape
+    return _in_tiles(experts, held, count, width, hidden, x.dtype, mlp)
 
 
 def run_experts_w8a8(
-    x: Tensor, weights: Tensor, experts: Tensor, gate_up: Int8Experts, down: Int8Experts
-) -> Tensor:
-    def project(rows: Tensor, stack: Int8Experts, chosen: Tensor) -> Tensor:
-        values, scales = (each.index_select(0, chosen) for each in stack)
-        return per_token_product(rows, values.mT, scales.unsqueeze(1))
+    x: Int8Rows,
+    experts: Tensor,
+    held: Held,
+    gate_up: Int8Weights,
+    down: Int8Weights,
+    dtype: torch.dtype,
+) -> ExpertRows:
+    def matrices(stack: Int8Weights, chosen: Tensor) -> Int8Weights:
+        values = stack.values.mT.index_select(0, chosen).mT  # in the order in which they lie
+        return Int8Weights(values, stack.scales.index_select(0, chosen))
 
-    return run_in_tiles(x, weights, experts, gate_up, down, gate_up.values.shape, project)
+    return _on_int8_rows(x, experts, held, gate_up, down, dtype, matrices)
 
 
 def run_experts_w4a8(
-    x: Tensor, weights: Tensor, experts: Tensor, gate_up: Int4Experts, down: Int4Experts
-) -> Tensor:
-    def project(rows: Tensor, stack: Int4Experts, chosen: Tensor) -> Tensor:
-        values = unpack_int4(stack.values.index_select(0, chosen))
-        scales = scales_from_bits(stack.scales.index_select(0, chosen))
-        return per_token_product(rows, values, scales)
-
-    shape = (*gate_up.corrections.shape, x.shape[1])
-    return run_in_tiles(x, weights, experts, gate_up, down, shape, project)
-
-
-def run_in_tiles(
-    x: Tensor,
-    weights: Tensor,
+    x: Int8Rows,
     experts: Tensor,
+    held: Held,
+    gate_up: Int4Weights,
+    down: Int4Weights,
+    dtype: torch.dtype,
+) -> ExpertRows:
+    def matrices(stack: Int4Weights, chosen: Tensor) -> Int8Weights:
+        values = unpack_int4(stack.values.index_select(0, chosen))
+        return Int8Weights(values, scales_from_bits(stack.scales.index_select(0, chosen)))
+
+    return _on_int8_rows(x, experts, held, gate_up, down, dtype, matrices)
+
+
+def combine_experts(results: ExpertRows, weights: Tensor, shared: Tensor | None) -> Tensor:
+    rows, row_of_choice = results
+    chosen = rows.index_select(0, row_of_choice.clamp(min=0))
+    chosen.masked_fill_((row_of_choice < 0).unsqueeze(1), 0.0)
+    total = (chosen.unflatten(0, weights.shape) * weights.unsqueeze(-1)).sum(1)
+    return (total if shared is None else total.add_(shared)).to(rows.dtype)
+
+
+def _on_int8_rows(
+    x: Int8Rows,
+    experts: Tensor,
+    held: Held,
     gate_up: Stack,
     down: Stack,
-    gate_up_shape: Sequence[int],
-    project: Callable[[Tensor, Stack, Tensor], Tensor],
-) -> Tensor:
-    """`project` multiplies tiles [n, rows, K] by the matrices of a stack's experts [n]."""
-    num_experts, width, hidden = gate_up_shape
+    dtype: torch.dtype,
+    matrices: Callable[[Stack, Tensor], Int8Weights],
+) -> ExpertRows:
+    def mlp(tokens: Tensor, chosen: Tensor) -> Tensor:
+        assert x.scales is not None
+        rows = Int8Rows(_pick(x.values, tokens), _pick(x.scales, tokens))
+        inner = swiglu(linear_w8a8(rows, matrices(gate_up, chosen), torch.float32))
+        return linear_w8a8(quantise_tokens(inner), matrices(down, chosen), dtype)
+
+    count, width = gate_up.scales.shape
+    return _in_tiles(experts, held, count, width, x.values.shape[1], dtype, mlp)
+
+
+def _pick(by_token: Tensor, tokens: Tensor) -> Tensor:
+    return by_token.index_select(0, tokens.view(-1)).unflatten(0, tokens.shape)
+
+
+def _in_tiles(
+    experts: Tensor,
+    held: Held,
+    count: int,
+    width: int,
+    hidden: int,
+    dtype: torch.dtype,
+    mlp: Callable[[Tensor, Tensor], Tensor],
+) -> ExpertRows:
+    """`mlp` gets the tokens [n, rows] and the experts [n] of some tiles, and gives [n, rows, H]."""
+    local = experts.flatten() - held.first
+    local.masked_fill_(local >= count, -1)
     # Each expert wastes less than a tile, so a quarter of the mean load bounds the waste to 25%.
-    tile_rows = max(experts.numel() // (4 * num_experts), 1)
-    rows, tile_experts = _place_in_tiles(experts.view(-1), num_experts, tile_rows)
+    tile_rows = max(experts.numel() // (4 * count), 1)
+    rows, tile_experts = _place_in_tiles(local, count, tile_rows)
     num_rows = tile_experts.shape[0] * tile_rows
 
-    tokens = torch.arange(experts.numel(), dtype=torch.int32, device=x.device) // experts.shape[1]
-    row_tokens = tokens.new_zeros(num_rows + 1).scatter_(0, rows, tokens)
+    choices = torch.arange(experts.numel(), dtype=torch.int32, device=experts.device)
+    row_tokens = choices.new_zeros(num_rows + 1).scatter_(0, rows, choices // experts.shape[1])
     row_tokens = row_tokens[:num_rows].view(-1, tile_rows)
-    results = x.new_empty(num_rows + 1, hidden)
-    results[num_rows].zero_()
+    results = experts.new_empty(num_rows + 1, hidden, dtype=dtype)
     tiles = results[:num_rows].view(-1, tile_rows, hidden)
 
-    step = max(tile_elements(x.device) // ((width + tile_rows) * hidden), 1)
+    step = max(tile_elements(experts.device) // ((width + tile_rows) * hidden), 1)
     for start in range(0, tile_experts.shape[0], step):
         group = slice(start, start + step)
-        inputs = x.index_select(0, row_tokens[group].view(-1)).view(-1, tile_rows, hidden)
-        gate, up = project(inputs, gate_up, tile_experts[group]).chunk(2, -1)
-        tiles[group] = project(F.silu(gate).mul_(up), down, tile_experts[group])
-
-    routed = results.index_select(0, rows).view(*experts.shape, hidden)
-    return (routed * weights.unsqueeze(-1)).sum(1).to(x.dtype)
+        tiles[group] = mlp(row_tokens[group], tile_experts[group])
+    return ExpertRows(results.index_select(0, rows), choices.masked_fill_(local < 0, -1))
 
 
 def _place_in_tiles(experts: Tensor, num_experts: int, tile_rows: int) -> tuple[Tensor, Tensor]:
-    """The row of each choice, and the expert of each tile. Id -1 gets the row after the last.
+    """The row of each choice, and the expert of each tile. Ids below 0 get a row after the last.
 
     A2 and A3 keep sums and scatters on the AI Core only in int32, and sorts only in floats.
     """

@@ -1,28 +1,42 @@
-"""Products of int8 activations with int8 weights, as exact as an integer unit's."""
+"""Products of int8 activations and weights, as exact as an integer unit's."""
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
+from vllm_ascend_sfa.ops.linear.operands import Int8Rows, Int8Weights
 from vllm_ascend_sfa.ops.quantise import quantise
 
 # fp32 holds integers up to 2**24, which is this many products of two int8 values.
 _EXACT_DEPTH = 1024
 
 
-def linear_w8a8(x: Tensor, weight: Tensor, scales: Tensor) -> Tensor:
-    return per_token_product(x, weight.mT, scales)
+def quantise_tokens(x: Tensor) -> Int8Rows:
+    values, scales = quantise(x)
+    return Int8Rows(values, scales.squeeze(-1))
+
+
+def quantise_static(x: Tensor, step: Tensor, zero_point: Tensor) -> Int8Rows:
+    steps = (x.float() / step).add_(zero_point).round_().clamp_(-128, 127)
+    return Int8Rows(steps.to(torch.int8), None)
+
+
+def linear_w8a8(rows: Int8Rows, weights: Int8Weights, dtype: torch.dtype) -> Tensor:
+    """Also for a batch of each."""
+    assert rows.scales is not None
+    product = _integer_product(rows.values, weights.values).float()
+    return product.mul_(weights.scales.unsqueeze(-2)).mul_(rows.scales.unsqueeze(-1)).to(dtype)
 
 
 def linear_w8a8_static(
-    x: Tensor, weight: Tensor, scales: Tensor, bias: Tensor, step: Tensor, zero_point: Tensor
+    rows: Int8Rows, weights: Int8Weights, bias: Tensor, dtype: torch.dtype
 ) -> Tensor:
-    steps = (x.float() / step).add_(zero_point).round_().clamp_(-128, 127)
-    return ((_integer_product(steps, weight.mT) + bias) * scales).to(x.dtype)
+    return ((_integer_product(rows.values, weights.values) + bias) * weights.scales).to(dtype)
 
 
-def per_token_product(x: Tensor, weight: Tensor, scales: Tensor) -> Tensor:
-    steps, token_scales = quantise(x)
-    return (_integer_product(steps, weight).float() * scales).mul_(token_scales).to(x.dtype)
+def swiglu(x: Tensor) -> Tensor:
+    gate, up = x.chunk(2, -1)
+    return F.silu(gate).mul_(up)
 
 
 def _integer_product(left: Tensor, right: Tensor) -> Tensor:
