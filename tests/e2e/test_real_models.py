@@ -22,6 +22,7 @@ from vllm_ascend_sfa.checkpoint.loader import float_weights, placements_of
 from vllm_ascend_sfa.checkpoint.manifest import Manifest
 from vllm_ascend_sfa.checkpoint.reading import checked
 from vllm_ascend_sfa.layers import register_layers
+from vllm_ascend_sfa.models import model_spec
 from vllm_ascend_sfa.tools import main
 
 pytestmark = pytest.mark.skipif(not ON_CPU, reason="no weight is stored, so a card adds nothing")
@@ -117,10 +118,10 @@ def write_json_files(model, recipe, directory):
 def test_every_tensor_has_its_place(make_config, build_model, tmp_path, model, recipe):
     tensors = write_json_files(model, recipe, tmp_path)
     config = make_config(tmp_path, dtype="bfloat16", **MTP)
-    hf_config, accepted = config.model_config.hf_config, set()
+    accepted = set()
     for is_draft, built in enumerate(build_model(config)):
-        manifest = Manifest(hf_config, config.quant_config.checkpoint, is_draft)
-        accepted |= dict(checked(tensors.items(), manifest, hf_config, is_draft, nothing)).keys()
+        manifest = Manifest(model_spec(config), config.quant_config.checkpoint, is_draft)
+        accepted |= dict(checked(tensors.items(), manifest, nothing)).keys()
         assert placements_of(built).keys() == manifest.quantised.keys()
         stored = sum(each.nbytes for each in built.parameters() if each.dtype == torch.int8)
         assert stored == sum(tensors[f"{name}.weight"].nbytes for name in manifest.quantised)

@@ -80,7 +80,8 @@ def replacements(device: Device) -> Mapping[str, Any]:
     # These imports are slow, and need a worker.
     from vllm_ascend_sfa.cache.allocation import allocate_caches
     from vllm_ascend_sfa.graph.manager import ModelGraphManager
-    from vllm_ascend_sfa.moe.method import DPTokenCounts
+    from vllm_ascend_sfa.layers.decoder import DecoderLayer
+    from vllm_ascend_sfa.moe.exchange import DPTokenCounts
 
     return {
         **MODEL_REPLACEMENTS,
@@ -91,6 +92,9 @@ def replacements(device: Device) -> Mapping[str, Any]:
         "vllm.v1.worker.gpu.model_runner.init_kv_cache": allocate_caches,
         # The runner builds its graph manager by name, and vLLM's captures only CUDA graphs.
         "vllm.v1.worker.gpu.model_runner.ModelCudaGraphManager": ModelGraphManager,
+        # The decoder layer is not pluggable, and only it can join the sums of its two halves.
+        "vllm.model_executor.models.deepseek_v2.DeepseekV2DecoderLayer": DecoderLayer,
+        "vllm.model_executor.models.deepseek_mtp.DeepseekV2DecoderLayer": DecoderLayer,
         # vLLM's reads host tensors during capture, which the CPU's graph takes for the device's.
         "vllm.forward_context.DPMetadata": DPTokenCounts,
         # vLLM takes pinned memory to be mapped into the device, which needs its CUDA extension.

@@ -249,3 +249,13 @@ def scatter_reduction(call: Call, chip: str) -> Verdict | None:
     if chip == "950" or (adds_to_self and call.tensors[0].dtype == "float32"):
         return None
     return Verdict(Outcome.REFUSED, "anything but a float32 sum that includes the target")
+
+
+# Fused operators
+
+
+def plain_int8_experts(call: Call, chip: str) -> Verdict | None:
+    """torch_npu calls the kernel with WeightNz in its name only for a weight in NZ."""
+    is_plain = "WeightNz" not in call.kernel and call.tensor_lists[0][0].dtype == "int8"
+    refused = is_plain and chip != "950"
+    return Verdict(Outcome.REFUSED, "int8 weights that are not in NZ") if refused else None

@@ -276,7 +276,8 @@ INDEXING = (
 )
 
 MATRICES = (
-    Row("Matmul Mm {,Inplace}Addmm", nn("matmul/mat_mul_v3/op_host/aclnn_{matmul,mm,addmm}"),
+    Row("Matmul{,WeightNz} Mm {,Inplace}Addmm",
+        nn("matmul/mat_mul_v3/op_host/aclnn_{matmul,mm,addmm}"),
         "floats", by=each),
     Row("BatchMatMul Baddbmm", nn("matmul/batch_mat_mul_v3/op_host/aclnn_{batch_matmul,baddbmm}"),
         "floats", by=each),
@@ -296,6 +297,8 @@ FUSED = (
     Row("QuantLightningIndexer", document("npu_quant_lightning_indexer"), "int8 | fp8"),
     Row("GroupedMatmul{,V4,V5,WeightNz}", definition("ops-transformer/gmm/grouped_matmul"),
         "floats int8", by=first_listed),
+    Row("GroupedMatmulSwigluQuant{,WeightNz}V2", document("npu_grouped_matmul_swiglu_quant_v2"),
+        "int8 int32 | -int32 fp8", cases=(cases.plain_int8_experts,)),
     Row("QuantMatmul{V5,WeightNz}", definition("ops-nn/matmul/quant_batch_matmul_v3"),
         "int8 | fp8"),
     Row("TransQuantParamV{2,3}",
@@ -310,6 +313,8 @@ FUSED = (
     Row("AscendQuant{,V3}", definition("ops-nn/quant/ascend_quant_v2"), "floats"),
     Row("RmsNorm", definition("ops-nn/norm/rms_norm"), "floats", by=each),
     Row("AddRmsNorm", definition("ops-nn/norm/add_rms_norm"), "floats", by=each),
+    Row("ClippedSwiglu", definition("ops-nn/activation/clipped_swiglu"), "floats"),
+    Row("DequantSwigluQuant{,V2}", definition("ops-nn/quant/dequant_swiglu_quant"), "halves int32"),
     Row("SwiGlu", definition("ops-nn/activation/swi_glu"), "floats"),
     Row("InterleaveRope", definition("ops-transformer/posembedding/interleave_rope"),
         "halves", by=each),

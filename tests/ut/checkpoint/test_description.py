@@ -57,7 +57,7 @@ def test_fp8_blocks_are_found_under_any_of_their_flags(with_config, flag):
     left_out = {"modules_to_not_convert": [f"{ATTENTION}.indexer", "lm_head"]}
     schemes = with_config(FP8_CONFIG | left_out, quantization=flag).quant_config.schemes
     assert [schemes[f"{ATTENTION}.{name}"] for name in ("o_proj", "indexer.wq_b")] == [
-        "FP8",
+        "fp8",
         "FLOAT",
     ]
 
@@ -97,6 +97,7 @@ def test_an_unreadable_description_is_named(described, make_config, tmp_path, co
     [
         (f"{ATTENTION}.o_proj.weight", "W8A8_MXFP8", "scheme W8A8_MXFP8"),
         (f"{ATTENTION}.o_proj.weight", "FP8", "scheme FP8"),
+        (f"{ATTENTION}.o_proj.weight", "fp8", "scheme FP8"),
         (f"{ATTENTION}.o_proj.weight", "W4A8_DYNAMIC", "scheme W4A8_DYNAMIC"),
         (f"{ATTENTION}.kv_b_proj.weight", "W8A8", "scheme W8A8"),
         ("lm_head.weight", "W8A8_DYNAMIC", "scheme W8A8_DYNAMIC"),

@@ -15,6 +15,7 @@ from tests.ut.steps import OPS, Step, int32, randn
 from vllm_ascend_sfa.cache.layer import CacheLayer
 from vllm_ascend_sfa.layers import register_layers
 from vllm_ascend_sfa.ops.attention import SPARSE_ATTENTION
+from vllm_ascend_sfa.ops.experts import ROUTE_EXPERTS
 from vllm_ascend_sfa.ops.prolog.arguments import Rope
 from vllm_ascend_sfa.tools.reference.logprobs import load_model
 from vllm_ascend_sfa.tools.tiny_model.model import TinyModel
@@ -81,14 +82,16 @@ def bf16(request, built):
 
 
 def routing_of(layer, rank, hidden, monkeypatch):
-    """The weight of every expert, as the layer hands it to the experts' operator."""
-    method, weights = layer.mlp.experts.routed_experts.quant_method, torch.zeros(len(hidden), 16)
+    """The weight of every expert, as the layer's routing operator gives it."""
+    calls, weights = layer.mlp.experts._ops._calls, torch.zeros(len(hidden), 16)
+    route = calls[ROUTE_EXPERTS]
 
-    def record(_, x, chosen_weights, experts):
+    def record(*arguments):
+        chosen_weights, experts = route(*arguments)
         weights.scatter_(1, experts.long(), chosen_weights)
-        return torch.zeros_like(x)
+        return chosen_weights, experts
 
-    monkeypatch.setattr(method, "run_local_experts", record)
+    monkeypatch.setitem(calls, ROUTE_EXPERTS, record)
     with rank.running(Step([(len(hidden), len(hidden))], TABLE)):
         layer.mlp(hidden)
     return weights

@@ -35,6 +35,8 @@ SHIMS = {
     "vllm.v1.worker.gpu.model_runner.init_kv_cache",
     "vllm.v1.worker.gpu.model_runner.ModelCudaGraphManager",
     "vllm.forward_context.DPMetadata",
+    "vllm.model_executor.models.deepseek_v2.DeepseekV2DecoderLayer",
+    "vllm.model_executor.models.deepseek_mtp.DeepseekV2DecoderLayer",
     "vllm.v1.worker.gpu.buffer_utils.is_uva_available",
     "vllm.model_executor.layers.utils.default_unquantized_gemm",
     "vllm.model_executor.determinism.batch_invariant.init_batch_invariance",

@@ -22,6 +22,7 @@ from vllm_ascend_sfa.checkpoint.files import INDEX, weight_files
 from vllm_ascend_sfa.checkpoint.manifest import Manifest
 from vllm_ascend_sfa.errors import ConfigurationError, omit_tracebacks_of_refusals
 from vllm_ascend_sfa.log import logger
+from vllm_ascend_sfa.models import ModelSpec
 from vllm_ascend_sfa.settings import configure, hints, keys, upstream_keys
 from vllm_ascend_sfa.settings.declared_cache import follow_declaration, settle_cache_dtype
 from vllm_ascend_sfa.settings.json_files import read_object
@@ -120,7 +121,8 @@ def test_any_value_in_the_model_config(glm, changes):
         check_model(model)
         follow_declaration(settle_cache_dtype("auto", model), model)
         saved = getattr(config, "quantization_config", None) or {}
-        Manifest(config, Fp8Blocks.from_config(saved) if Fp8Blocks.matches(saved) else Checkpoint())
+        checkpoint = Fp8Blocks.from_config(saved) if Fp8Blocks.matches(saved) else Checkpoint()
+        Manifest(ModelSpec.of(config), checkpoint)
 
 
 DESCRIBED = [f"model.layers.1.self_attn.{name}" for name in ("o_proj.weight", "indexer.quant_type")]
@@ -131,10 +133,10 @@ DESCRIBED += [f"model.layers.{'9' * 5000}.self_attn.indexer.quant_type"]
 @SEEDED
 @given(objects(DESCRIBED))
 def test_any_value_in_the_description(glm, changes):
-    config = glm.model_config.hf_config
-    floats = dict.fromkeys(Manifest(config, Checkpoint()).tensors, "FLOAT")
+    model = ModelSpec.of(glm.model_config.hf_config)
+    floats = dict.fromkeys(Manifest(model, Checkpoint()).tensors, "FLOAT")
     with accepted_or_refused_in_one_line():
-        Manifest(config, ModelSlim.from_description(floats | changes))
+        Manifest(model, ModelSlim.from_description(floats | changes))
 
 
 @SEEDED

@@ -95,8 +95,7 @@ def _build_draft(config: VllmConfig, target: torch.nn.Module) -> list[torch.nn.M
     with single_pp_stage():
         modules = [load_eagle_model(target, config)]
     checkpoint = getattr(config.quant_config, "checkpoint", Checkpoint())
-    model = config.model_config.hf_text_config
-    if keeps_draft_head(checkpoint, model):
+    if keeps_draft_head(checkpoint, model_spec(config)):
         modules.append(torch.nn.Embedding(*target.get_parameter("lm_head.weight").shape))
     if checkpoint.has_rotation:
         width = model_spec(config).hidden_size
