@@ -11,7 +11,6 @@ from vllm_ascend_sfa.cache.layer import CacheLayer
 from vllm_ascend_sfa.indexer.layer import IndexerLayer
 from vllm_ascend_sfa.models import model_spec
 from vllm_ascend_sfa.settings.parsed import settings_of
-from vllm_ascend_sfa.settings.record import option_record
 
 Row = tuple[str, str]
 
@@ -84,7 +83,6 @@ def table_rows(
     config: VllmConfig, device: str, stages: Sequence[Sequence[CacheSummary]], sizes: Iterable[Row]
 ) -> list[Row]:
     parallel, settings = config.parallel_config, settings_of(config)
-    notices = settings.noting(notices=option_record(config.model_config).notices).notices
     layout = f"{describe_layout(config)}; blocks of {config.cache_config.block_size}"
     if parallel.decode_context_parallel_size > 1:
         layout += f", interleave {parallel.cp_kv_cache_interleave_size}"
@@ -97,7 +95,7 @@ def table_rows(
         ("graph mode", _describe_graphs(config)),
         ("translated", "; ".join(settings.translated)),
         ("ignored", ", ".join(settings.ignored)),
-        *(("note", notice) for notice in notices),
+        *(("note", notice) for notice in settings.notices),
     ]
     return [(name, value) for name, value in rows if value]
 

@@ -123,10 +123,7 @@ _MODEL: list[SettingClass] = [
 ]
 
 _CACHE: list[SettingClass] = [
-    Works(
-        "block_size",
-        "tests/e2e/test_models.py::test_scheduler_and_caches_share_one_block_size",
-    ),
+    Works("block_size", _LAYOUTS),
     Works("cache_dtype", _INT8),
     Works("gpu_memory_utilization", _MEMORY),
     Works("num_gpu_blocks_override", _LAYOUTS),
@@ -169,7 +166,10 @@ _PARALLEL: list[SettingClass] = [
         enable_expert_parallel cp_kv_cache_interleave_size""",
         _LAYOUTS,
     ),
-    Works("pipeline_parallel_size", _DRAFTS),
+    Works(
+        "pipeline_parallel_size",
+        "tests/e2e/test_pipelines_and_windows.py::test_a_stage_starts_on_a_layer_that_reuses_topk",
+    ),
     Works("data_parallel_size", "tests/e2e/test_data_parallel.py"),
     Works("enable_ep_weight_filter expert_placement_strategy", _QUANTISED),
     Works(
