@@ -50,7 +50,7 @@ class Rank:
         )
         self.pcp = None
         if (pcp_size := config.parallel_config.prefill_context_parallel_size) > 1:
-            self.pcp = self.indexer.pcp_manager = AscendSFAPCPManager(
+            self.pcp = AscendSFAPCPManager(
                 pcp_world_size=pcp_size,
                 pcp_rank=pcp_rank,
                 device=CPU,
@@ -62,6 +62,7 @@ class Rank:
                 dcp_rank=dcp_rank,
                 cp_interleave=interleave,
             )
+            self.indexer.follow_split(self.pcp)
 
     def prepare(self, step):
         """The builders' input. `held` then lists this rank's tokens of `step`, -1 for padding."""
@@ -112,7 +113,8 @@ class Rank:
         count, live = len(step.requests), len(step.tokens)
         # vLLM's request slots are not in batch order.
         states = np.arange(self._buffers.max_num_reqs)[::-1][:count].copy()
-        for state, blocks in zip(states.tolist(), step.table, strict=True):
+        for state, blocks, length in zip(states.tolist(), step.table, step.lengths, strict=True):
+            blocks = blocks if length else [0] * len(blocks)  # as a graph's padding rows have
             self._tables.append_block_ids(state, (blocks,), overwrite=True)
         self._tables.apply_staged_writes()
 

@@ -36,6 +36,7 @@ BYPASSED = (
     "vllm.profiler.wrapper.WorkerProfiler",
     "vllm.v1.worker.gpu.spec_decode.autoregressive.speculator.AutoRegressiveSpeculator"
     ".init_cudagraph_manager",
+    "vllm.v1.worker.gpu.spec_decode.speculator_config.get_speculator_config_class",
 )
 DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 
@@ -52,7 +53,7 @@ def overridden():
 
 
 def replaced():
-    for name in kernels.FUNCTIONS | kernels.METHODS | kernels.EXTENSIONS:
+    for name in kernels.FUNCTIONS | kernels.SKIPPED | kernels.METHODS | kernels.EXTENSIONS:
         yield f"{kernels.RUNNER_PACKAGE}.{name}"
     for name in (name for name in vars(shims) if name.endswith("_REPLACEMENTS")):
         yield from getattr(shims, name)

@@ -10,8 +10,9 @@ from vllm.v1.attention.backend import CommonAttentionMetadata
 from vllm_ascend_sfa.attention.dcp_prefill import CacheGather, plan_gathers
 from vllm_ascend_sfa.cache.backend import SparseMetadataBuilder
 from vllm_ascend_sfa.cache.batch import PagedBatch, first_rows
-from vllm_ascend_sfa.cache.layer import SparseCacheSpec
 from vllm_ascend_sfa.cache.layouts import ShardedLayout
+from vllm_ascend_sfa.cache.padding import fill_padding_rows, with_padding_requests
+from vllm_ascend_sfa.cache.spec import SparseCacheSpec
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,8 @@ class AscendSFAMetadata:
 
 
 class AscendSFAMetadataBuilder(SparseMetadataBuilder):
+    supports_draft_decode_metadata_update = True
+
     def __init__(
         self,
         kv_cache_spec: SparseCacheSpec,
@@ -45,6 +48,8 @@ class AscendSFAMetadataBuilder(SparseMetadataBuilder):
         fast_build: bool = False,
     ) -> AscendSFAMetadata:
         common = common_attn_metadata
+        assert common.positions is not None
+        fill_padding_rows(common)
         table = first_rows(common.block_table_tensor, common.num_reqs)
         batch = PagedBatch(common.query_start_loc[1:], common.seq_lens, table)
         num_tokens = common.positions.shape[0]
@@ -53,9 +58,11 @@ class AscendSFAMetadataBuilder(SparseMetadataBuilder):
             # Every PCP rank holds the same decodes, and vLLM gives their slots to the first.
             slots = first_rows(slots, num_tokens)
 
-        if self._layout.dcp_size == 1 or (first := self._first_prefill(common)) is None:
-            return AscendSFAMetadata(batch, slots, num_tokens, [])
         starts = common.query_start_loc_cpu.numpy()
+        covering, _ = with_padding_requests(batch, starts[-1], num_tokens, self._layout.block_size)
+        if self._layout.dcp_size == 1 or (first := self._first_prefill(common)) is None:
+            return AscendSFAMetadata(covering, slots, num_tokens, [])
+        assert common.req_idx is not None
         gathers = plan_gathers(
             self._layout,
             batch,
@@ -65,12 +72,16 @@ class AscendSFAMetadataBuilder(SparseMetadataBuilder):
             first_row=first,
             max_context=self.vllm_config.model_config.max_model_len,
         )
-        return AscendSFAMetadata(batch, slots, int(starts[first]), gathers)
+        return AscendSFAMetadata(covering, slots, int(starts[first]), gathers)
+
+    def update_draft_decode_metadata(self, metadata: AscendSFAMetadata) -> None:
+        """The speculator has advanced the lengths and the slots in place."""
 
     def _first_prefill(self, common: CommonAttentionMetadata) -> int | None:
         """vLLM sorts the prefills' rows last, by the same test."""
         if self._uses_pcp:
             # A rank's share of a prefill can be one token, which its peers do not hold.
+            assert common.is_prefilling is not None
             prefills = common.is_prefilling.numpy()[: common.num_reqs]
         else:
             # vLLM may replay a decode graph for a one-token chunk, so that must count as a decode.
@@ -81,7 +92,9 @@ class AscendSFAMetadataBuilder(SparseMetadataBuilder):
 
     def _blocks_per_rank(self, common: CommonAttentionMetadata) -> np.ndarray:
         """How many blocks each row's whole request has. All ranks of the DCP group agree."""
+        lengths, page_size = common.seq_lens_cpu_upper_bound, self._layout.gathered.rows_per_page
         if self._uses_pcp:
-            largest_shard = common.dcp_local_seq_lens_cpu_upper_bound.numpy()
-            return -(-largest_shard // self._layout.block_size)
-        return -(-common.seq_lens_cpu_upper_bound.numpy() // self._layout.gathered.rows_per_page)
+            # A row is a chunk there, but this is the largest shard of its whole request.
+            lengths, page_size = common.dcp_local_seq_lens_cpu_upper_bound, self._layout.block_size
+        assert lengths is not None
+        return -(-lengths.numpy() // page_size)

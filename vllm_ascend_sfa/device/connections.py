@@ -18,6 +18,9 @@ def connect_groups(device: torch.device, token_group: dist.ProcessGroup | None) 
         parallel_state.get_pcp_group(),
     ):
         connect_collectives(group.device_group, device)
+    # Small steps sum over all of a stage's ranks, and the memory profile's step is large.
+    if 1 < parallel_state.get_tp_group().world_size < parallel_state.get_ep_group().world_size:
+        connect_collectives(parallel_state.get_ep_group().device_group, device)
     if token_group is not None:
         connect_pipeline(parallel_state.get_pp_group().device_group, token_group, device)
 

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Protocol
 
 from vllm_ascend_sfa.device.base import DeviceGraph, HostArguments
 
@@ -56,7 +56,7 @@ _capturing: ContextVar[CapturedGraph | None] = ContextVar("capturing", default=N
 
 
 def launch_updatable(
-    owner: UpdateSource, launch: Callable[..., None], *arguments: Any, **host: Any
+    owner: UpdateSource, launch: Callable[..., None], *arguments: object, **host: object
 ) -> None:
     """Run `launch(*arguments, **host)`. In a graph, `owner` supplies `host` at each replay."""
     if graph := _capturing.get():
@@ -67,7 +67,10 @@ def launch_updatable(
 
 
 def launch_within_context(
-    owner: UpdateSource, chain: Callable[..., None], *arguments: Any, context_bounds: Sequence[int]
+    owner: UpdateSource,
+    chain: Callable[..., None],
+    *arguments: object,
+    context_bounds: Sequence[int],
 ) -> None:
     """Like `launch_updatable`, for a chain of torch operations whose shapes follow the context.
 

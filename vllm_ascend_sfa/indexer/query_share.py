@@ -61,19 +61,25 @@ class ShareBuffers:
 
     def __init__(self, max_rows: int, columns: int, max_tokens: int, device: torch.device) -> None:
         self._table = torch.zeros(2 * max_rows, columns, dtype=torch.int32, device=device)
-        self._query_ends, self._key_lens = self._table.new_zeros(2, 2 * max_rows)
+        per_piece = self._table.new_zeros(4, 2 * max_rows)
+        self._query_ends, self._key_lens, self._requests, self._later_queries = per_piece
         self._tokens, self._gathered_rows = self._table.new_zeros(2, max_tokens)
 
     def fill(self, dealt: Deal, whole: PagedBatch) -> tuple[PagedBatch, QueryShare]:
         def upload(values: np.ndarray, buffer: torch.Tensor) -> torch.Tensor:
             return async_tensor_h2d(values.astype(np.int32), out=buffer[: len(values)])
 
-        requests = async_tensor_h2d(dealt.piece_requests, device=self._table.device)
-        table = self._table[: len(requests)]
-        torch.index_select(whole.block_table, 0, requests, out=table)
-        # Without the later queries' keys the mask stays causal. Padding has none to lose.
-        key_lens = upload(-dealt.later_queries, self._key_lens)
-        key_lens.add_(whole.key_lens.index_select(0, requests)).clamp_(min=0)
-        batch = PagedBatch(upload(dealt.piece_lens.cumsum(), self._query_ends), key_lens, table)
+        requests = upload(dealt.piece_requests, self._requests)
+        upload(dealt.later_queries, self._later_queries)
+        table = torch.index_select(whole.block_table, 0, requests, out=self._table[: len(requests)])
+        query_ends = upload(dealt.piece_lens.cumsum(), self._query_ends)
+        batch = PagedBatch(query_ends, self.count_keys(len(requests), whole.key_lens), table)
         rows = upload(dealt.gathered_rows, self._gathered_rows)
         return batch, QueryShare(upload(dealt.tokens, self._tokens), dealt.width, rows)
+
+    def count_keys(self, pieces: int, whole_lens: torch.Tensor) -> torch.Tensor:
+        """A piece lacks the keys of its request's later queries, so the mask stays causal."""
+        lens = torch.index_select(
+            whole_lens, 0, self._requests[:pieces], out=self._key_lens[:pieces]
+        )
+        return lens.sub_(self._later_queries[:pieces])

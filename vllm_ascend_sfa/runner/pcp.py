@@ -1,20 +1,16 @@
 """Prefill context parallelism (PCP): how a step's tokens are dealt to the ranks."""
 
 import copy
-from typing import Any, NamedTuple
+from typing import Any, Self
 
 import numpy as np
 import torch
 from vllm.utils.torch_utils import async_tensor_h2d
+from vllm.v1.worker.gpu.block_table import BlockTables
+from vllm.v1.worker.gpu.input_batch import InputBatch, InputBuffers
 from vllm.v1.worker.gpu.pcp_manager import PCPManager
 
-
-class GatheredTokens(NamedTuple):
-    """The padded tokens of all PCP ranks, in the order in which an all-gather returns them."""
-
-    rows: torch.Tensor  # a row of this rank's block table
-    positions: torch.Tensor
-    stored: torch.Tensor  # false for padding and for second copies
+from vllm_ascend_sfa.indexer.metadata import SplitBatch
 
 
 class AscendSFAPCPManager(PCPManager):
@@ -26,6 +22,11 @@ class AscendSFAPCPManager(PCPManager):
 
     decode_len = 1
     """A request's tokens in a decode step, drafts included."""
+
+    @classmethod
+    def for_decodes_of(cls, decode_len: int) -> type[Self]:
+        """vLLM's runner takes a class, and chooses the arguments of its constructor."""
+        return type(cls.__name__, (cls,), {"decode_len": decode_len})
 
     def __init__(self, **kwargs: Any) -> None:
         super().__init__(**{**kwargs, "shard_decode_requests": False})
@@ -40,7 +41,7 @@ class AscendSFAPCPManager(PCPManager):
         # those would take them for a decode.
         return ~is_prefilling | last_chunk_empty | (num_scheduled_tokens <= self.decode_len)
 
-    def prepare_draft_prefill(self, input_batch: Any, input_ids: torch.Tensor) -> None:
+    def prepare_draft_prefill(self, input_batch: InputBatch, input_ids: torch.Tensor) -> None:
         """Every rank holds a batch of decodes whole, so the draft keeps its own inputs for it.
 
         vLLM would switch to the rank's share, and leave switching back to Python that a graph's
@@ -50,20 +51,19 @@ class AscendSFAPCPManager(PCPManager):
         if input_batch.has_prefill:
             super().prepare_draft_prefill(input_batch, input_ids)
 
-    def step_buffers(self) -> tuple[Any, Any]:
+    def step_buffers(self) -> tuple[InputBuffers, BlockTables]:
         """The input buffers and block tables that a partitioned batch's metadata points into."""
-        tables = copy.copy(self._block_tables)
-        tables.input_block_tables = list(self._local_block_tables)
+        tables, rows = copy.copy(self._block_tables), self._local_block_tables
+        assert tables and rows and self._gathered_kv_slot_mappings is not None
+        tables.input_block_tables = list(rows)
         tables.slot_mappings = self._gathered_kv_slot_mappings
         return self.input_buffers, tables
 
-    def gathered_tokens(self) -> GatheredTokens:
-        """Describe the batch that was partitioned last. Every rank knows all of it."""
+    def last_split(self) -> SplitBatch:
         whole, local = self.global_batch, self._local_batch
-        row_of_state = np.empty(whole.idx_mapping_np.max() + 1, dtype=np.int32)
+        order, stored = self._padded_gather_idx, self._gathered_kv_write_mask
+        assert local is not None and order is not None and stored is not None
+        row_of_state = np.empty(whole.idx_mapping_np.max() + 1, dtype=np.int64)
         row_of_state[local.idx_mapping_np] = np.arange(local.num_reqs)
-        token_rows = row_of_state[whole.idx_mapping_np].repeat(whole.num_scheduled_tokens)
-        order = self._padded_gather_idx
-        rows = async_tensor_h2d(token_rows, device=self.device).index_select(0, order)
-        positions = whole.positions.index_select(0, order)
-        return GatheredTokens(rows, positions, self._gathered_kv_write_mask)
+        rows = async_tensor_h2d(row_of_state[whole.idx_mapping_np], device=self.device)
+        return SplitBatch(rows, whole.query_start_loc, whole.positions, order, stored)

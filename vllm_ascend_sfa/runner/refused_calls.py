@@ -8,9 +8,14 @@ would take the other workers' errors for their answers to the next call.
 from collections.abc import Callable
 from functools import wraps
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from vllm_ascend_sfa.errors import ConfigurationError
+
+if TYPE_CHECKING:
+    from vllm.config import VllmConfig
+    from vllm.v1.engine.async_llm import AsyncLLM
+    from vllm.v1.engine.llm_engine import LLMEngine
 
 Guard = Callable[..., None]
 
@@ -45,19 +50,23 @@ def _refusal(call: str, feature: str, remedy: str) -> ConfigurationError:
 
 
 def _always(call: str, missing: tuple[str, str]) -> Guard:
-    def refuse(*args: Any, **kwargs: Any) -> None:
+    def refuse(*args: object, **kwargs: object) -> None:
         raise _refusal(call, *missing)
 
     return refuse
 
 
-def _check_sleep(engine: Any, level: int = 1, *args: Any, **kwargs: Any) -> None:
+def _check_sleep(engine: object, level: int = 1, *args: object, **kwargs: object) -> None:
     if level > 0:
         raise _refusal(f"sleep at level {level}", *_SLEEP)
 
 
 def _check_worker_method(
-    engine: Any, method: object, timeout: object = None, args: Any = (), kwargs: Any = None
+    engine: "LLMEngine | AsyncLLM",
+    method: object,
+    timeout: object = None,
+    args: tuple[Any, ...] = (),
+    kwargs: dict[str, Any] | None = None,
 ) -> None:
     if isinstance(method, str) and method in _WORKER_METHODS:
         raise _refusal(method, *_WORKER_METHODS[method])
@@ -66,7 +75,7 @@ def _check_worker_method(
 
 
 def _check_reload(
-    config: Any,
+    config: "VllmConfig",
     weights_iterator: object = None,
     weights_path: str | None = None,
     is_checkpoint_format: bool = True,
@@ -80,7 +89,7 @@ def _check_reload(
 
 
 def _guards_of(engine: str) -> dict[str, Guard]:
-    guards = {
+    guards: dict[str, Guard] = {
         "sleep": _check_sleep,
         "release_kv_cache_memory": _always("release_kv_cache_memory", _SLEEP),
         "collective_rpc": _check_worker_method,
@@ -100,9 +109,9 @@ GUARDS = {
 }
 
 
-def guarded(method: Callable[..., Any], guard: Guard) -> Callable[..., Any]:
+def guarded(method: Callable[..., object], guard: Guard) -> Callable[..., object]:
     @wraps(method)
-    def call(engine: Any, *args: Any, **kwargs: Any) -> Any:
+    def call(engine: object, *args: object, **kwargs: object) -> object:
         guard(engine, *args, **kwargs)
         return method(engine, *args, **kwargs)
 

@@ -65,7 +65,6 @@ _SPECULATOR = "spec_decode.target_dependent_ar.speculator"
 _PROMPT_WORKER = "sample.prompt_logprob.PromptLogprobsWorker"
 
 FUNCTIONS: dict[str, Callable[..., Any]] = {
-    "cp_utils.prepare_dcp_local_seq_lens": tokens.prepare_dcp_local_seq_lens,
     "input_batch.prepare_prefill_inputs": tokens.prepare_prefill_inputs,
     "input_batch.prepare_pos_seq_lens": tokens.prepare_pos_seq_lens,
     "input_batch.combine_sampled_and_draft_tokens": tokens.combine_sampled_and_draft_tokens,
@@ -86,6 +85,11 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     f"{_SPECULATOR}.prepare_prefill_inputs": draft_inputs.prepare_prefill_inputs,
     f"{_SPECULATOR}.update_draft_inputs": draft_inputs.update_draft_inputs,
     "structured_outputs._apply_grammar_bitmask_kernel": grammar.apply_grammar_bitmask,
+}
+
+# Nothing reads what these would compute.
+SKIPPED: dict[str, Callable[..., None]] = {
+    "cp_utils.prepare_dcp_local_seq_lens": tokens.skip_dcp_local_seq_lens,
 }
 
 METHODS: dict[str, Callable[..., Any]] = {
@@ -123,7 +127,7 @@ def register_runner_kernels() -> None:
     """Install the replacements, whether or not Triton is present. Later calls do nothing."""
     install_registry_shims()
     methods = METHODS | {name: _extended(name, around) for name, around in EXTENSIONS.items()}
-    overrides = FUNCTIONS | {name: _unwrapped(method) for name, method in methods.items()}
+    overrides = FUNCTIONS | SKIPPED | {name: _unwrapped(method) for name, method in methods.items()}
     register_kernels({f"{RUNNER_PACKAGE}.{name}": impl for name, impl in overrides.items()})
 
 

@@ -6,7 +6,6 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import cache
 from pkgutil import resolve_name
-from typing import Any
 
 import torch
 
@@ -38,7 +37,7 @@ SERVER_REPLACEMENTS = {
 }
 
 
-def _rebind_in_vllm(pairs: Iterable[tuple[Any, Any]]) -> None:
+def _rebind_in_vllm(pairs: Iterable[tuple[object, object]]) -> None:
     """Point the copies that `from module import kernel` has made at their replacements."""
     by_original = {id(original): replacement for original, replacement in pairs}
     for module in [each for name, each in list(sys.modules.items()) if name.startswith("vllm.")]:
@@ -76,7 +75,7 @@ def _unquantised_gemm(
     return linear(x, weight, bias)
 
 
-def replacements(device: Device) -> Mapping[str, Any]:
+def replacements(device: Device) -> Mapping[str, object]:
     # These imports are slow, and need a worker.
     from vllm_ascend_sfa.cache.allocation import allocate_caches
     from vllm_ascend_sfa.graph.manager import ModelGraphManager
@@ -135,7 +134,7 @@ def install_registry_shims() -> None:
     _assign(REGISTRY_REPLACEMENTS)
 
 
-def planning_replacements(groups: Mapping[str, Any]) -> Mapping[str, Any]:
+def planning_replacements(groups: Mapping[str, object]) -> Mapping[str, object]:
     from vllm.model_executor.model_loader.utils import initialize_model
 
     return {
@@ -152,7 +151,7 @@ def planning_replacements(groups: Mapping[str, Any]) -> Mapping[str, Any]:
 
 
 @contextmanager
-def planning_shims(groups: Mapping[str, Any]) -> Iterator[None]:
+def planning_shims(groups: Mapping[str, object]) -> Iterator[None]:
     """In force only while `plan` builds a model without ranks, memory or weights."""
     by_path = planning_replacements(groups)
     originals = {}
@@ -166,7 +165,7 @@ def planning_shims(groups: Mapping[str, Any]) -> Iterator[None]:
         _assign(originals)
 
 
-def _assign(by_path: Mapping[str, Any]) -> None:
+def _assign(by_path: Mapping[str, object]) -> None:
     for path, replacement in by_path.items():
         owner_path, _, name = path.rpartition(".")
         owner = resolve_name(owner_path)

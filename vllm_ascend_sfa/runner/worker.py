@@ -2,7 +2,6 @@
 
 from contextlib import AbstractContextManager, nullcontext
 from itertools import chain
-from typing import Any
 
 import torch
 from vllm.config import set_current_vllm_config
@@ -21,7 +20,7 @@ from vllm_ascend_sfa.device.connections import connect_groups
 from vllm_ascend_sfa.indexer.layer import IndexerLayer
 from vllm_ascend_sfa.layers import register_layers
 from vllm_ascend_sfa.log import logger
-from vllm_ascend_sfa.operators import agree_on_operators, fallbacks
+from vllm_ascend_sfa.operators import agree_on_operators, fallbacks, operators_for
 from vllm_ascend_sfa.runner.memory import (
     MemoryProfile,
     cache_memory,
@@ -30,6 +29,7 @@ from vllm_ascend_sfa.runner.memory import (
     weight_bytes,
 )
 from vllm_ascend_sfa.runner.model_runner import AscendSFAModelRunner
+from vllm_ascend_sfa.runner.operators import use_step_operators
 from vllm_ascend_sfa.runner.report import (
     describe_capacity,
     describe_weights,
@@ -54,6 +54,7 @@ class AscendSFAWorker(Worker):
         return nullcontext()
 
     def _make_model_runner(self) -> AscendSFAModelRunner:
+        assert self.device is not None
         return AscendSFAModelRunner(self.vllm_config, self.device)
 
     @instrument(span_name="Init device")
@@ -82,6 +83,7 @@ class AscendSFAWorker(Worker):
         pipeline = self.model_runner.pp_handler
         connect_groups(self.device, pipeline.broadcast_group if pipeline else None)
         agree_on_operators(self.vllm_config)
+        use_step_operators(operators_for(self.vllm_config))
 
     def load_model(self, *, load_dummy_weights: bool = False) -> None:
         super().load_model(load_dummy_weights=load_dummy_weights)
@@ -125,7 +127,7 @@ class AscendSFAWorker(Worker):
         rows = table_rows(config, device, [caches for caches, _ in stages], sizes)
         logger.info("vllm-ascend-sfa%s", "".join(f"\n  {name:<17}{value}" for name, value in rows))
 
-    def sfa_report(self) -> dict[str, Any]:
+    def sfa_report(self) -> dict[str, object]:
         """What this rank runs on and has done, for `LLM.collective_rpc("sfa_report")`."""
         runner = self.model_runner
         graphs = runner.graphs()

@@ -154,6 +154,8 @@ def test_picks_become_the_shards_slots(dcp_size, interleave):
 )
 def test_the_indexers_table_and_slots(make_config, requests, padding, dcp_size):
     step = Step(requests, [blocks + [1] * 2045 for blocks in HIGH_BLOCKS], padding)
+    if not step.lengths[-1]:
+        step.table[-1] = [0] * 2048
     starts, lengths = int32(step.query_starts), int32(step.lengths)
     positions = torch.tensor([position for _, position in step.tokens] + [999_999] * padding)
     common = CommonAttentionMetadata(

@@ -10,6 +10,7 @@ from torch.utils._pytree import tree_leaves
 from tests.ut import formulas
 from tests.ut.ranks import Rank
 from tests.ut.steps import Step, shuffled_table
+from vllm_ascend_sfa.cache.padding import with_padding_requests
 
 MIXED = Step([(1, 40), (9, 9), (21, 70)], shuffled_table(3, 5))
 
@@ -20,7 +21,8 @@ def config(make_config, request):
 
 
 def contents(metadata):
-    values = [getattr(metadata, field.name) for field in fields(metadata) if field.name != "owner"]
+    names = (field.name for field in fields(metadata) if field.name not in ("owner", "source"))
+    values = [getattr(metadata, name) for name in names]
     arrays = torch.Tensor | np.ndarray
     return [leaf.tolist() if isinstance(leaf, arrays) else leaf for leaf in tree_leaves(values)]
 
@@ -73,3 +75,32 @@ def test_ids_stay_inside_the_cache_at_every_draft_step(make_config, dcp_rank):
         main = [formulas.main_slot(blocks, p, 16, 4, 1, dcp_rank) for _, p in step.tokens]
         assert attention.slots.tolist() == main
     assert indexer.slots.tolist() == [32 * 16 - 1]
+
+
+@pytest.mark.parametrize("dcp_size", [1, 2])
+@pytest.mark.parametrize(
+    ("requests", "padding", "dummies"),
+    [
+        ([(1, 40), (0, 0), (0, 0)], 2, [1, 1]),
+        ([(4, 40), (4, 9), (0, 0)], 4, [4]),
+        ([(1, 40), (9, 9)], 3, [3]),
+    ],
+    ids=["a graph of decodes", "a graph with drafts", "an eager step"],
+)
+def test_padding_has_requests_with_keys_in_the_null_page(
+    make_config, requests, padding, dummies, dcp_size
+):
+    step = Step(requests, shuffled_table(len(requests), 5), padding)
+    real = [request for request in requests if request[0]]
+    for built in Rank(make_config(), 5, block_size=16, dcp_size=dcp_size).build(step):
+        ends, lengths, table = built.batch
+        assert np.diff(ends, prepend=0).tolist() == [queries for queries, _ in real] + dummies
+        assert lengths.tolist() == [length for _, length in real] + dummies
+        assert table[len(real) :].max() < dcp_size
+        assert built.slots[-padding:].tolist() == [-1] * padding
+
+
+def test_padding_longer_than_a_request_may_be_gets_several():
+    batch, lengths = with_padding_requests(Step([(2, 5)], [[3, 1]]).batch, 2, 21, block_size=4)
+    assert (batch.query_ends.tolist(), batch.key_lens.tolist()) == ([2, 10, 18, 21], [5, 8, 8, 3])
+    assert (batch.block_table.tolist(), lengths.tolist()) == ([[3, 1]] + [[0, 0]] * 3, [8, 8, 3])

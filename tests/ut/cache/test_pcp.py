@@ -36,7 +36,9 @@ def check_step(config, step, dcp_size, interleave=1):
         ]
         assert stored(attention.slots) == [pair for pair in enumerate(main) if pair[1] != -1]
         ends, lengths = indexer.batch.query_ends.tolist(), indexer.batch.key_lens.tolist()
-        assert [step.tokens[rank.held[end - 1]][1] + 1 for end in ends] == lengths
+        real = [step.tokens[last][1] + 1 for end in ends if (last := rank.held[end - 1]) >= 0]
+        padding = rank.held.count(-1)
+        assert lengths == real + [padding] * bool(padding) and ends[-1] == len(rank.held)
 
     # A rank that disagreed on these would join other collectives than its peers.
     plans = [(a.num_decode_tokens, [g.blocks.tolist() for g in a.gathers]) for a, _ in built]

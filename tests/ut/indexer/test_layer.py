@@ -106,5 +106,6 @@ def test_replay_follows_the_live_step_and_not_the_longest_allowed(make_config, m
             graph.replay()
 
         keys = [torch.cat([old[:-1], new[None]]) for old, new in zip(keys, key, strict=True)]
-        formulas.assert_best(out, formulas.indexer_scores(step, query, weights, keys))
+        scores = formulas.indexer_scores(step, query, weights, keys)
+        formulas.assert_best(out[: len(scores)], scores)
         assert products.flops == 3 * max(lengths) * 2 * HEADS * (128 + 1)

@@ -9,6 +9,7 @@ from tests.ut import formulas
 from tests.ut.data.vectors import upstream_cases
 from tests.ut.ranks import Rank, pcp_ranks
 from tests.ut.steps import Step, seeded, shuffled_table
+from vllm_ascend_sfa.device.cpu import CpuGraph
 
 # (queries, earlier positions) of each request
 batches = st.lists(st.tuples(st.integers(1, 20), st.integers(0, 70)), min_size=1, max_size=6)
@@ -30,10 +31,12 @@ def test_table_and_slots_match_upstream(config, inputs, outputs):
             num_actual_tokens=inputs["num_actual_tokens"],
         )
         built = rank.indexer.build(0, common)
-        assert built.batch.block_table.tolist() == outputs["block_table"]
+        # Upstream leaves the padding without requests.
+        real = slice(sum(map(bool, step.lengths)))
+        assert built.batch.block_table[real].tolist() == outputs["block_table"][real]
         assert built.slots.tolist() == outputs["slot_mapping"]
-        assert built.batch.key_lens.tolist() == inputs["seq_lens"]
-        assert built.batch.query_ends.tolist() == inputs["query_start_loc"][1:]
+        assert built.batch.key_lens[real].tolist() == inputs["seq_lens"][real]
+        assert built.batch.query_ends[real].tolist() == inputs["query_start_loc"][1:][real]
         assert built.slots.dtype == built.batch.block_table.dtype == torch.int32
 
 
@@ -44,10 +47,10 @@ def test_pcp_ordered_slots_match_upstream(config, inputs, outputs):
     for rank, segments in zip(ranks, outputs["segments"], strict=True):
         _, built = rank.build(step)
         assert built.slots.tolist() == outputs["pcp_slot_mapping"]
-        assert built.batch.key_lens.tolist() == [
+        assert built.batch.key_lens[: len(segments)].tolist() == [
             inputs["positions"][first] + length for _, first, length in segments
         ]
-        assert built.batch.block_table.tolist() == [
+        assert built.batch.block_table[: len(segments)].tolist() == [
             formulas.replicated_table(step.table[request], dcp_size) for request, _, _ in segments
         ]
 
@@ -62,8 +65,9 @@ def test_successive_steps_follow_the_formulas(config, steps, dcp_size, padding):
         _, built = rank.build(step)
 
         assert built.slots.tolist() == step.indexer_slots(4, dcp_size) + [-1] * padding
-        assert (built.runs, built.context_bounds) == step.runs_and_bounds()
-        for row, blocks, length in zip(built.batch.block_table, table, step.lengths, strict=True):
+        covering = Step(step.requests + [(padding, padding)] * bool(padding), table)
+        assert (built.runs, built.context_bounds) == covering.runs_and_bounds()
+        for row, blocks, length in zip(built.batch.block_table, table, step.lengths, strict=False):
             live = -(-length // 4)
             assert row[:live].tolist() == formulas.replicated_table(blocks, dcp_size)[:live]
 
@@ -77,12 +81,6 @@ def test_a_chunk_is_not_scored_against_the_context_of_an_equally_long_one(config
     assert list(zip(built.runs, built.context_bounds, strict=True)) == expected
 
 
-def test_tokens_past_the_actual_count_write_nothing(config):
-    rank = Rank(config(), 2, block_size=4, dcp_size=2)
-    common = rank.prepare(Step([(8, 10)], [[5, 2]])).replace(num_actual_tokens=6)
-    assert rank.indexer.build(0, common).slots.tolist() == [42, 43, 44, 45, 46, 47, -1, -1]
-
-
 def test_the_main_caches_slots_are_not_needed(config):
     rank = Rank(config(), 2, block_size=4, dcp_size=2)
     common = rank.prepare(Step([(8, 10)], [[5, 2]])).replace(slot_mapping=None)
@@ -94,3 +92,22 @@ def test_graph_updates_follow_the_last_step_down_as_well_as_up(config):
     for lengths in ([1000, 3], [5, 70]):
         rank.build(Step([*((1, n) for n in lengths), (0, 0)], shuffled_table(3, 9), padding=1))
         assert rank.indexer.graph_updates() == {"context_bounds": [max(lengths)]}
+
+
+@pytest.mark.parametrize("dcp_size", [1, 2])
+def test_a_graph_of_draft_steps_follows_each_ones_positions(config, dcp_size):
+    """Captured on an idle batch, and replayed on one whose first request enters a new page."""
+    rank, table, page = Rank(config(), 2, 4, dcp_size), shuffled_table(3, 2), 4 * dcp_size
+    common = rank.prepare(Step([(1, 1)] * 3, [[0, 0]] * 3))
+    captured, graph = rank.indexer.build(0, common), CpuGraph({})
+    seen = torch.empty(3, 3, dtype=torch.int32)
+    with graph.capture():
+        for slots in seen:
+            rank.indexer.update_draft_decode_metadata(captured)
+            slots.copy_(captured.slots)
+            common.positions.add_(1)
+
+    steps = [Step([(1, page + n), (1, 2 + n), (0, 0)], table, padding=1) for n in range(3)]
+    rank.build(steps[0])
+    graph.replay([])
+    assert seen.tolist() == [[*step.indexer_slots(4, dcp_size), -1] for step in steps]

@@ -78,19 +78,20 @@ def test_decodes_stay_whole_and_take_turns():
 
 
 @pytest.mark.parametrize("ranks", [2, 8])
-def test_padded_requests_have_no_keys_on_any_rank(ranks):
+def test_a_graphs_share_keeps_its_addresses_and_follows_the_lengths(ranks):
     """Graph size 80, MTP 3, every request count. Two ranks cut each request, and eight do not."""
     for rank in range(ranks):
         dealt, buffers, addresses = deal(np.full(20, 4), ranks, rank), None, set()
         for count in range(20, 0, -1):
-            requests = [(4, 9 + request) for request in range(count)] + [(0, 0)] * (20 - count)
-            step = Step(requests, [[1 + request, 0] for request in range(20)], 80 - 4 * count)
+            requests = [(4, 9 + request) for request in range(count)] + [(4, 4)] * (20 - count)
+            step = Step(requests, [[1 + request, 0] for request in range(20)])
             buffers = buffers or buffers_for(step)
             batch, share = buffers.fill(dealt, step.batch)
 
-            tokens = share.tokens.tolist()
-            expected = [step.tokens[t][1] + 1 if t < 4 * count else 0 for t in tokens]
-            assert batch.key_lens.min() >= 0 and visible_keys(batch) == expected
+            expected = [step.tokens[token][1] + 1 for token in share.tokens.tolist()]
+            assert visible_keys(batch) == expected
+            buffers.count_keys(len(batch.key_lens), step.batch.key_lens + 1)
+            assert visible_keys(batch) == [keys + 1 for keys in expected]
             read = (*batch, share.tokens, share.gathered_rows)
             addresses.add(tuple((each.data_ptr(), each.shape) for each in read))
         assert len(addresses) == 1, "a graph reads the same memory at every replay"

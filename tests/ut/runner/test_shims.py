@@ -3,14 +3,17 @@ from pathlib import Path
 from pkgutil import resolve_name
 
 import pytest
+import zmq
+from vllm.distributed.device_communicators import shm_broadcast
 
 import vllm_ascend_sfa
 from vllm_ascend_sfa.device.cpu import CpuDevice
+from vllm_ascend_sfa.runner import shims
 from vllm_ascend_sfa.runner.shims import (
     OPTION_REPLACEMENTS,
     REGISTRY_REPLACEMENTS,
     SERVER_REPLACEMENTS,
-    SHARED_CORE_REPLACEMENTS,
+    install_shared_core_shims,
     install_shims,
     planning_replacements,
     replacements,
@@ -85,6 +88,9 @@ def foreign_assignments(source):
 
 
 def test_the_list_of_shims_is_pinned():
+    """A new table would escape the lists below, so their names are pinned too."""
+    tables = {name.removesuffix("_REPLACEMENTS") for name in vars(shims) if "_REPLACEMENTS" in name}
+    assert tables == {"OPTION", "SERVER", "REGISTRY", "SHARED_CORE", "MODEL"}
     assert set(replacements(CpuDevice())) == SHIMS
     assert set(OPTION_REPLACEMENTS) == {
         "vllm.engine.arg_utils.resolve_kv_cache_dtype_string",
@@ -131,7 +137,14 @@ def test_the_scan_finds_a_planted_assignment(source):
     assert foreign_assignments(source)
 
 
-def test_cpu_engines_change_only_how_processes_wait():
-    assert set(SHARED_CORE_REPLACEMENTS) == {
-        "vllm.distributed.device_communicators.shm_broadcast.sched_yield"
-    }
+def test_a_waiting_process_of_a_cpu_engine_sleeps_where_vllm_would_spin(monkeypatch):
+    naps = []
+    monkeypatch.setattr(shm_broadcast, "sched_yield", lambda: None)
+    monkeypatch.setattr(shims.time, "sleep", naps.append)
+    install_shared_core_shims()
+    context = zmq.Context()
+    reader = shm_broadcast.SpinCondition(True, context, "inproc://writer", busy_loop_s=60)
+    reader.wait()
+    context.destroy(linger=0)
+    assert len(naps) == 1 and 0 < naps[0] < 0.01
+    assert len(shims.SHARED_CORE_REPLACEMENTS) == 1

@@ -92,7 +92,7 @@ class _Recorder(KernelMode):
             self._memories[storage] = _Memory(storage.nbytes(), weakref.ref(storage), storage)
         memory = self._memories[storage]
         memory.last_step = len(self.steps)
-        geometry = tensor.storage_offset(), tuple(tensor.shape), tensor.stride()
+        geometry = int(tensor.storage_offset()), tuple(tensor.shape), tensor.stride()
         return _View(memory, tensor.dtype, geometry)
 
 

@@ -23,7 +23,7 @@ def launch_into(
     if not results:
         return partial(kernel._op, *args, **kwargs)
     if kernel in _COPIES:
-        return partial(results[0].copy_, *leaves_of(torch.Tensor, args))
+        return partial(results[0].copy_, leaves_of(torch.Tensor, args)[0])
     if writing := _writing_overload(kernel):
         names = (argument.name for argument in writing._schema.arguments if argument.is_out)
         return partial(writing._op, *args, **kwargs, **dict(zip(names, results, strict=True)))

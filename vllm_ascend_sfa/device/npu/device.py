@@ -51,6 +51,7 @@ class NpuDevice(Device):
         if graphs:
             npu_environment.refuse_settings_that_break_graphs()
         npu_environment.prefer_expandable_segments()
+        npu_environment.prefer_vector_core_collectives(self.chip())
         if torch_npu.npu.is_initialized():
             npu_environment.spawn_workers()
 

@@ -2,10 +2,11 @@
 
 import torch
 from torch import Tensor
-from vllm.v1.attention.backends.utils import PAD_SLOT_ID
 from vllm.v1.worker.gpu.block_table import BlockTables
 
-from vllm_ascend_sfa.runner.indexing import arange_like, find_owners, take
+from vllm_ascend_sfa.ops.indexing import arange_like, take
+from vllm_ascend_sfa.ops.step_inputs import FIND_SLOTS
+from vllm_ascend_sfa.runner.operators import step_operators
 
 
 def gather_block_tables(
@@ -18,27 +19,24 @@ def gather_block_tables(
 ) -> tuple[Tensor, ...]:
     """Copy the batch's rows and zero the padding rows.
 
-    As in vLLM, entries past a request's last block are stale block ids. The number of columns
-    copied comes from the host, so this must not be captured in a graph.
+    As in vLLM, entries past a request's last block are stale block ids. Whole rows are copied,
+    since a card would copy a slice of the columns in and out.
     """
-    num_reqs = len(idx_mapping)
-    num_rows = num_reqs_padded
+    num_reqs, used_rows = len(idx_mapping), num_reqs_padded
     if out is None:
         out = tuple(tables.input_block_tables)
-        num_rows = max(num_rows, tables._num_dirty_rows)
-        tables._num_dirty_rows = num_reqs
+        used_rows, tables._num_dirty_rows = tables._num_dirty_rows, num_reqs
 
     for group, gathered in enumerate(out):
-        width = int(tables.num_blocks.np[group].max())
-        rows = tables.block_tables[group].gpu[:, :width][idx_mapping]
+        table = tables.block_tables[group].gpu
+        rows = torch.index_select(table, 0, idx_mapping, out=gathered[:num_reqs])
         reach = tables._sliding_window_reach[group]
         if reach > 0 and num_computed_tokens is not None:
             # Blocks below the window may already belong to another request.
-            first_block = (num_computed_tokens[idx_mapping] - reach) // tables.block_sizes[group]
-            rows.masked_fill_(arange_like(width, rows) < first_block.unsqueeze(1), 0)
-        gathered[:num_reqs, :width] = rows
-        if num_rows > num_reqs:
-            gathered[num_reqs:num_rows].zero_()
+            first = (take(num_computed_tokens, idx_mapping) - reach) // tables.block_sizes[group]
+            rows.masked_fill_(arange_like(rows.shape[1], rows) < first.unsqueeze(1), 0)
+        if used_rows > num_reqs:
+            gathered[num_reqs:used_rows].zero_()
     return tuple(gathered[:num_reqs_padded] for gathered in out)
 
 
@@ -50,30 +48,13 @@ def compute_slot_mappings(
     num_tokens_padded: int,
     out: Tensor | None = None,
 ) -> Tensor:
-    """Each token's slot in this rank's caches, as [groups, num_tokens_padded].
+    """Each token's slot in this rank's main caches, as [groups, num_tokens_padded].
 
-    Padding, requests mapped to -1 and tokens that another DCP rank stores get `PAD_SLOT_ID`.
+    Every cache group of the plugin's has slots, and is sharded under DCP.
     """
-    slot_mappings = tables.slot_mappings if out is None else out
-    slot_mappings.fill_(PAD_SLOT_ID)
-    positions = positions[:num_tokens_padded]
-    items = arange_like(len(positions), query_start_loc)
-    reqs = take(idx_mapping, find_owners(query_start_loc, len(idx_mapping), items))
-    is_real = (items < query_start_loc[len(idx_mapping)]) & (reqs >= 0)
-
-    for group, block_size in enumerate(tables.block_sizes):
-        if not tables._slot_mapping_enabled[group]:
-            continue
-        local, is_stored = positions, is_real
-        if tables.cp_size > 1:
-            is_sharded, interleave = tables.dcp_sharded[group], tables.cp_interleave
-            run = positions // interleave
-            in_shard = run // tables.cp_size * interleave + positions % interleave
-            local = torch.where(is_sharded, in_shard, positions)
-            is_stored = is_real & ~(is_sharded & (run % tables.cp_size != tables.cp_rank))
-        table = tables.block_tables[group].gpu
-        # Padding tokens keep the positions of earlier steps.
-        columns = (local // block_size).clamp_(0, table.shape[1] - 1)
-        slots = table[reqs, columns].long().mul_(block_size).add_(local % block_size)
-        slot_mappings[group, : len(positions)] = torch.where(is_stored, slots, PAD_SLOT_ID)
-    return slot_mappings[:, :num_tokens_padded]
+    slots = (tables.slot_mappings if out is None else out)[:, :num_tokens_padded]
+    batch = idx_mapping, query_start_loc, positions[:num_tokens_padded]
+    shard = tables.cp_size, tables.cp_rank, tables.cp_interleave
+    for table, own, block_size in zip(tables.block_tables, slots, tables.block_sizes, strict=True):
+        step_operators()[FIND_SLOTS](table.gpu, *batch, own, block_size, *shard)
+    return slots

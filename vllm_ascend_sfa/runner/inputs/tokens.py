@@ -5,10 +5,14 @@ The token-wise functions get buffers that `extensions.prepare_inputs` has cut to
 and leave the padding as it was.
 """
 
+from functools import lru_cache
+
 import torch
 from torch import Tensor
 
-from vllm_ascend_sfa.runner.indexing import arange_like, locate_items, take
+from vllm_ascend_sfa.ops.indexing import arange_like, locate_items, take
+from vllm_ascend_sfa.ops.step_inputs import FEED_TOKENS, PLACE_TOKENS
+from vllm_ascend_sfa.runner.operators import step_operators
 
 
 def prepare_prefill_inputs(
@@ -46,36 +50,11 @@ def prepare_pos_seq_lens(
     pos: Tensor,
     seq_lens: Tensor,
 ) -> None:
-    num_reqs = len(idx_mapping)
-    computed = take(num_computed_tokens, idx_mapping)
-    torch.add(computed, query_start_loc[: num_reqs + 1].diff(), out=seq_lens[:num_reqs])
-    seq_lens[num_reqs:].zero_()
-
-    if len(pos) == num_reqs:  # Every request has a token, so here each has just one.
-        pos.copy_(computed)
-        return
-    items = arange_like(len(pos), query_start_loc)
-    owner, offset = locate_items(query_start_loc, num_reqs, items)
-    positions = offset.add_(take(computed, owner)).to(pos.dtype)
-    torch.where(items < query_start_loc[num_reqs], positions, pos, out=pos)
+    step_operators()[PLACE_TOKENS](num_computed_tokens, idx_mapping, query_start_loc, pos, seq_lens)
 
 
-def prepare_dcp_local_seq_lens(
-    dcp_local_seq_lens: Tensor,
-    seq_lens: Tensor,
-    num_reqs: int,
-    dcp_size: int,
-    dcp_rank: int,
-    cp_interleave: int,
-    *,
-    num_reqs_padded: int | None = None,
-) -> Tensor:
-    lengths = seq_lens[:num_reqs]
-    in_whole_cycles = (lengths // (dcp_size * cp_interleave)).mul_(cp_interleave)
-    rest = (lengths - in_whole_cycles * dcp_size).sub_(dcp_rank * cp_interleave)
-    torch.add(in_whole_cycles, rest.clamp_(0, cp_interleave), out=dcp_local_seq_lens[:num_reqs])
-    dcp_local_seq_lens[num_reqs:].zero_()
-    return dcp_local_seq_lens[:num_reqs_padded]
+def skip_dcp_local_seq_lens(*args: object, **kwargs: object) -> None:
+    """Neither backend reads the lengths of a rank's shard: the picks say which rows it has."""
 
 
 def combine_sampled_and_draft_tokens(
@@ -94,35 +73,27 @@ def combine_sampled_and_draft_tokens(
 
     Returns the indices of the tokens that need logits.
     """
-    num_reqs = len(idx_mapping)
-    query_end = query_start_loc[1 : num_reqs + 1]
-    num_generated = seq_lens[:num_reqs] - take(prefill_len, idx_mapping)
-    tokens = take(last_sampled_tokens.view(-1), idx_mapping)
-
-    if num_logits == num_reqs and num_new_sampled_tokens == 1:
-        logits_indices = query_end.long() - 1
-        is_generated = num_generated > 0
-    else:
-        items = arange_like(num_logits, cu_num_logits)
-        owner, offset = locate_items(cu_num_logits, num_reqs, items)
-        count = take(cu_num_logits[: num_reqs + 1].diff(), owner)
-        logits_indices = (take(query_end, owner) - count + offset).long()
-        draft = offset - num_new_sampled_tokens
-        is_draft = draft >= 0
-        # The slot before the drafts can still hold the prompt's last token.
-        is_generated = take(num_generated, owner) >= count.masked_fill_(is_draft, 1)
-        drafts = draft_tokens[take(idx_mapping, owner), draft.clamp_(min=0)]
-        tokens = torch.where(is_draft, drafts, take(tokens, owner))
-
-    input_ids[logits_indices] = torch.where(
-        is_generated, tokens.to(input_ids.dtype), take(input_ids, logits_indices)
-    )
+    assert num_new_sampled_tokens == 1, "only diffusion models sample another number"
+    state = last_sampled_tokens.view(-1), draft_tokens, prefill_len
+    batch = idx_mapping, query_start_loc, seq_lens, cu_num_logits
+    logits_indices = input_ids.new_empty(num_logits, dtype=torch.int64)
+    step_operators()[FEED_TOKENS](*state, *batch, input_ids, logits_indices)
     return logits_indices
 
 
 def expand_idx_mapping(
     idx_mapping: Tensor, total_num_logits: int, cu_num_logits: Tensor, max_expand_len: int
 ) -> tuple[Tensor, Tensor]:
+    """For each row of logits, its request's state row and its place among that request's."""
+    num_reqs = len(idx_mapping)
+    if total_num_logits == num_reqs * max_expand_len:  # Every request has all its drafts.
+        expanded = idx_mapping.unsqueeze(1).repeat(1, max_expand_len).view(-1)
+        return expanded, _repeated_count(max_expand_len, num_reqs, idx_mapping.device)
     items = arange_like(total_num_logits, cu_num_logits)
-    owner, offset = locate_items(cu_num_logits, len(idx_mapping), items)
+    owner, offset = locate_items(cu_num_logits, num_reqs, items)
     return take(idx_mapping, owner), offset
+
+
+@lru_cache(maxsize=1024)
+def _repeated_count(count: int, times: int, device: torch.device) -> Tensor:
+    return torch.arange(count, dtype=torch.int32, device=device).repeat(times)

@@ -135,21 +135,15 @@ def gather_block_tables(s, call):
 @case("block_table.BlockTables.compute_slot_mappings")
 def compute_slot_mappings(s, call):
     size, rank, interleave = [(1, 0, 1), (2, 1, 1), (4, 2, 2), (2, 0, 4)][s.seed]
-    tables = staged_block_tables(
-        s,
-        cp_size=size,
-        cp_rank=rank,
-        cp_interleave=interleave,
-        dcp_sharded=[True, s.seed != 1, True],
-        slot_mapping_enabled=[True, True, s.seed != 2],
-    )
+    tables = staged_block_tables(s, cp_size=size, cp_rank=rank, cp_interleave=interleave)
     tables.apply_staged_writes()
     positions = torch.cat((s.positions(), torch.full((3,), 10_000)))
     reqs = s.idx_mapping.clone()
     reqs[s.seed] = -1
     out = make_slot_mappings(3, s.max_tokens, CPU) if s.seed % 2 else None
-    slots = call(tables, reqs, s.query_start_loc, positions, len(positions), out=out)
-    return slots, out, tables.slot_mappings
+    padded = len(positions) + s.seed // 2  # A draft step passes only its requests' positions.
+    slots = call(tables, reqs, s.query_start_loc, positions, padded, out=out)
+    return slots, (tables.slot_mappings if out is None else out)[:, :padded]
 
 
 # Inputs and request state
@@ -180,19 +174,9 @@ def prepare_pos_seq_lens(s, call):
     return positions, seq_lens
 
 
-@case("cp_utils.prepare_dcp_local_seq_lens")
-def prepare_dcp_local_seq_lens(s, call):
-    layout = [(2, 0, 1), (2, 1, 4), (4, 3, 2), (3, 1, 8)][s.seed]
-    out, seq_lens = s.integers(1, 99, s.max_reqs), s.integers(0, 99, s.max_reqs)
-    padded = s.num_reqs + 1 if s.seed % 2 else None
-    return call(out, seq_lens, s.num_reqs, *layout, num_reqs_padded=padded), out
-
-
-@case("input_batch.combine_sampled_and_draft_tokens", 6)
+@case("input_batch.combine_sampled_and_draft_tokens")
 def combine_sampled_and_draft_tokens(s, call):
     input_ids, states = s.integers(100, 200, s.max_tokens), s.states
-    num_new = 0 if s.seed == 5 else 1
-    cu_num_logits = s.cu_num_logits - (1 - num_new) * torch.arange(s.num_reqs + 1).int()
     if s.seed == 3:  # The drafts directly follow the prompt's last token.
         states.prefill_len.gpu[s.idx_mapping[0]] = s.seq_lens[0] - s.num_steps
     logits_indices = call(
@@ -203,15 +187,16 @@ def combine_sampled_and_draft_tokens(s, call):
         s.seq_lens,
         states.prefill_len.gpu,
         states.draft_tokens,
-        cu_num_logits,
-        int(cu_num_logits[-1]),
-        num_new,
+        s.cu_num_logits,
+        s.num_rows,
     )
     return logits_indices, input_ids
 
 
 @case("input_batch.expand_idx_mapping")
 def expand_idx_mapping(s, call):
+    if s.seed == 1:  # Every request has all its drafts.
+        return call(s.idx_mapping, 3 * s.num_reqs, int32(range(s.num_reqs + 1)) * 3, 3)
     return call(s.idx_mapping, s.num_rows, s.cu_num_logits, s.num_steps + 1)
 
 
@@ -618,14 +603,14 @@ def prepare_draft_decode_inputs(s, call):
         MAX_MODEL_LEN,
         s.max_reqs,
         BLOCK_SIZE=1024,
-        ADVANCE_DRAFT_POSITIONS=s.seed == 0,
+        ADVANCE_DRAFT_POSITIONS=True,
     )
     return sample_positions, buffer_contents(buffers)
 
 
-@case(f"{SPECULATOR}.update_draft_inputs", 3)
+@case(f"{SPECULATOR}.update_draft_inputs", 2)
 def update_draft_inputs(s, call):
-    step, advances = [(1, True), (s.num_steps - 1, True), (1, False)][s.seed]
+    step = [1, s.num_steps - 1][s.seed]
     buffers, sample_positions = s.draft_buffers(), s.integers(0, 99, s.max_reqs).long()
     next_hidden = s.logits(s.max_tokens, 6).half()
     call(
@@ -639,8 +624,9 @@ def update_draft_inputs(s, call):
         s.num_reqs,
         int32(MAX_MODEL_LEN),
         s.num_steps,
-        advance_draft_positions=advances,
     )
+    if s.seed:  # No step follows the last, to read its hidden states.
+        next_hidden = None
     return s.states.draft_tokens, next_hidden, sample_positions, buffer_contents(buffers)
 
 

@@ -38,6 +38,7 @@ UNREACHED = {
     "sample/trace_replay.py": "trace replay is refused",
     "sample/greedy_argmax.py": "vLLM itself uses torch off CUDA and XPU",
     "model_states": "Mamba layers and prompt embeddings are refused",
+    "cp_utils.py": "the lengths of a DCP shard are skipped",
     "mm": "multimodal models are refused",
 }
 # Block verification is refused too, and its kernels share a file with those that we replace.
