@@ -50,7 +50,7 @@ class FaultProbes(WorkerProbes):
         # Cut from the planes here, so that nothing depends on the list that vLLM was given.
         planes = [p.view(torch.uint8).view(count, -1) for each in layers for p in each.kv_cache]
         is_written = torch.stack([(plane != 0xFF).any(1) for plane in planes]).any(0).tolist()
-        written = [block for block in range(count) if is_written[block]]
+        written = [block for block in range(1, count) if is_written[block]]
         spare = [block for block in range(count) if not is_written[block]][: len(written)]
         moves = list(zip(written, spare, strict=True))
 

@@ -34,9 +34,15 @@ class WorkerProbes(LaunchProbes):
 
     @torch.inference_mode()
     def poison_caches(self):
+        """All but the null page, which padding attends to."""
         for layer in self.model_runner.cache_layers(CacheLayer):
-            for plane in layer.kv_cache:
-                plane.view(torch.uint8).fill_(_POISON)
+            for pages in layer.pages():
+                pages[1:].view(torch.uint8).fill_(_POISON)
+
+    def null_page_is_zero(self):
+        layers = self.model_runner.cache_layers(CacheLayer)
+        planes = [pages[0].view(torch.uint8).cpu() for layer in layers for pages in layer.pages()]
+        return not any(plane.any() for plane in planes)
 
     def operator_report(self):
         """{operator: [its source, why that is not the first choice]}, over all layers."""
@@ -82,7 +88,8 @@ class WorkerProbes(LaunchProbes):
         """The first layer's rows that no longer hold poison: [(slot, bytes as hex)]."""
         rows = _rows(self._layers(kind)[0])
         written = (rows != _POISON).any(1).nonzero().flatten().tolist()
-        return [(slot, rows[slot].numpy().tobytes().hex()) for slot in written]
+        first = len(rows) // self.model_runner.kv_cache_config.num_blocks  # past the null page
+        return [(slot, rows[slot].numpy().tobytes().hex()) for slot in written if slot >= first]
 
     def cache_formats(self, kind):
         """[layer number, format, window] for each cache of this kind."""

@@ -140,6 +140,7 @@ def test_plan_gives_the_figures_of_an_engine_started_by_an_old_script(
     source = checkpoint("glm_moe_dsa", mtp=True)
     model = write_checkpoint(source, tmp_path, "glm5-w8a8", quarot=True).directory
     keys = {"enable_sparse_c8": True, "multistream_overlap_shared_expert": True}
+    keys["enable_prefetch"] = True
     settings = layout(tp=2, dcp=2, pp=2, ep=True) | mtp(
         method="deepseek_mtp", kv_cache_dtype="auto"
     )
@@ -167,8 +168,6 @@ def test_plan_gives_the_figures_of_an_engine_started_by_an_old_script(
     assert figures["token_capacity"] == config.cache_config.kv_cache_size_tokens == slots
     # The estimate follows the vendor's operators, and the portable ones keep more alive.
     measured = max(rank["activations"] for rank in ranks)
-        f"{plan.profile} {plan.profile.activations} {[r['activations'] for r in ranks]}\n"
-    )
     print("estimated", plan.profile.activations, "measured", measured)
     assert 1 / 8 < plan.profile.activations / measured < 2
     assert_tables_agree(table, plan)
@@ -176,7 +175,9 @@ def test_plan_gives_the_figures_of_an_engine_started_by_an_old_script(
         "int8 (656 bytes) in layers 0-3",
         "bfloat16 (1152 bytes) in draft layer 4",
     ]
-    assert table["ignored"] == ["multistream_overlap_shared_expert, VLLM_ASCEND_ENABLE_MLAPO"]
+    assert table["ignored"] == ["enable_prefetch"]
+    assert "VLLM_ASCEND_ENABLE_MLAPO to enable_mlapo=true" in " ".join(table["translated"])
+    assert sum("multistream_overlap_shared_expert" in note for note in table["note"]) == 1
     assert sum("VLLM_BATCH_INVARIANT" in note for note in table["note"]) == 1
 
 

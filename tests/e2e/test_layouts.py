@@ -42,6 +42,7 @@ def test_logprobs_match_transformers_with_graphs_replaying(llm):
     before = replays(llm)
     assert_matches_transformers(llm)
     assert replays(llm) - before >= NEW_TOKENS - 1
+    assert all(llm.collective_rpc("null_page_is_zero"))
 
 
 def test_one_token_chunks_are_prefills(llm):

@@ -14,7 +14,7 @@ from tests.e2e.drafts import (
 )
 from tests.e2e.engines import ON_CPU, config_of, engine, layout, mtp, replays
 from tests.e2e.references import StoredReference
-from vllm_ascend_sfa.tools.comparison.recording import make_prompts
+from vllm_ascend_sfa.tools.comparison.recording import make_prompts, run_engine
 
 SHARING = {"index_share_for_mtp_iteration": True}
 
@@ -41,6 +41,7 @@ def test_replayed_drafts_equal_eager_ones(checkpoint, with_eager_draft, parallel
         run = run_with_drafts(llm, CROSSING_PROMPTS)
         assert_drafts_match_reference(llm, run)
         assert min(draft_replays(llm)) > 0
+        _assert_one_replay_makes_all_later_drafts(llm)
         if ON_CPU and parallel["prefill_context_parallel_size"] > 1:
             # Under PCP vLLM leaves all rows of the later steps marked as padding. The control shows
             # that a MoE which obeyed that mask would not pass.
@@ -74,6 +75,13 @@ def test_under_pcp_every_step_selects_its_own_topk(checkpoint):
         assert config_of(llm).cache_config.block_size == 64
         assert_drafts_match_reference(llm, run_with_drafts(llm, CROSSING_PROMPTS), share_topk=False)
         assert min(draft_replays(llm)) > 0
+
+
+def _assert_one_replay_makes_all_later_drafts(llm):
+    before = draft_replays(llm)
+    run_engine(llm, CROSSING_PROMPTS[2:3], prompt_logprobs=False)
+    first, later = (now - then for now, then in zip(draft_replays(llm), before, strict=True))
+    assert later == first + 1 > 1  # the prompt's own first step is eager
 
 
 def _assert_samples_follow_the_target(llm, samples=240, choices=2, temperature=1.5):
