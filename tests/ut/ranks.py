@@ -15,8 +15,8 @@ from tests.ut.steps import OPS, int32, poisoned_cache
 from vllm_ascend_sfa.attention.layer import AttentionLayer
 from vllm_ascend_sfa.attention.metadata import AscendSFAMetadataBuilder
 from vllm_ascend_sfa.cache.formats import indexer_format, main_format
-from vllm_ascend_sfa.cache.layer import cache_spec
 from vllm_ascend_sfa.cache.layouts import ReplicatedLayout, ShardedLayout
+from vllm_ascend_sfa.cache.spec import cache_spec
 from vllm_ascend_sfa.indexer.layer import IndexerLayer
 from vllm_ascend_sfa.indexer.metadata import AscendSFAIndexerMetadataBuilder
 from vllm_ascend_sfa.runner.pcp import AscendSFAPCPManager

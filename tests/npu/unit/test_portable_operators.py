@@ -23,8 +23,8 @@ from tests.ut.ranks import cache_layers
 from tests.ut.steps import Step, int32, randn
 from vllm_ascend_sfa.cache.batch import request_of_tokens
 from vllm_ascend_sfa.cache.formats import indexer_format
-from vllm_ascend_sfa.cache.layer import cache_spec
 from vllm_ascend_sfa.cache.layouts import ReplicatedLayout, ShardedLayout
+from vllm_ascend_sfa.cache.spec import cache_spec
 from vllm_ascend_sfa.device import current_device
 from vllm_ascend_sfa.indexer.metadata import AscendSFAIndexerMetadataBuilder
 from vllm_ascend_sfa.layers import register_layers
