@@ -8,13 +8,22 @@ BIN := $(abspath $(VENV))/bin
 INSTALLED := $(VENV)/.installed-$(firstword $(shell pwd | cksum))
 
 DRY_NPU := PYTHON="$(BIN)/python" tests/dry_npu/run
+# glibc would hand each freed tensor back to the system, and fault its pages in again for the next.
+KEEP_MEMORY := GLIBC_TUNABLES=glibc.malloc.mmap_threshold=33554432:glibc.malloc.trim_threshold=268435456
+PYTEST := $(KEEP_MEMORY) "$(BIN)/python" -m pytest
+NPU_PYTEST := $(KEEP_MEMORY) $(DRY_NPU) python -m pytest
+# Each lane takes the next target when it is free, so list the longest first.
+IN_TWO_LANES := --jobs=2 --keep-going --output-sync=line
+# The files of tests/e2e that start commands and servers, and not engines in their own process.
+SERVER_TESTS := $(patsubst %,tests/e2e/test_%.py,cli examples faults requests soak)
 
 export PATH := $(BIN):$(PATH)
 export VLLM_HOST_IP := 127.0.0.1
 export GLOO_SOCKET_IFNAME := lo
 export VLLM_NO_USAGE_STATS := 1
 
-.PHONY: demo demo-npu test test-ut test-kernels test-npu test-e2e test-install matrix soak lint bench install
+.PHONY: demo demo-npu test test-quick test-ut test-kernels test-npu test-npu-engines test-npu-unit
+.PHONY: test-e2e test-engines test-servers quick-engines test-install matrix soak lint bench install
 
 demo: install
 	"$(BIN)/python" examples/demo.py
@@ -23,23 +32,40 @@ demo-npu: install
 	@echo "This is the dry NPU, not a card: the CPU computes the values, and sets the speed."
 	$(DRY_NPU) --strict python examples/demo.py --npu
 
-# An engine leaves a core idle while it starts, so the other suites run beside the longest one.
 test: install
-	$(MAKE) --jobs=2 --keep-going --output-sync=line test-e2e test-npu test-ut test-kernels
+	$(MAKE) $(IN_TWO_LANES) test-npu-engines test-engines test-servers test-kernels test-npu-unit test-ut
+
+test-quick: install
+	$(MAKE) $(IN_TWO_LANES) quick-engines test-ut
+
+# GLM with PCP, DCP, EP, graphs and drafts, exact in fp32. Then int8 caches, DCP and drafts on the NPU.
+quick-engines: install
+	$(PYTEST) tests/e2e/test_mtp.py::test_under_pcp_every_step_selects_its_own_topk
+	$(NPU_PYTEST) tests/npu/engines/test_operators.py -k int8_caches_under_dcp_with_drafts
 
 test-ut: install
-	"$(BIN)/python" -m pytest tests/ut -n 2 --dist loadfile
+	$(PYTEST) tests/ut -n 2 --dist loadfile
 
 test-kernels: install
-	"$(BIN)/python" -m pytest tests/kernels
+	$(PYTEST) tests/kernels
 
 # A process that has used an NPU cannot fork engines, so these are two runs.
-test-npu: install
-	$(DRY_NPU) python -m pytest tests/npu/engines
-	$(DRY_NPU) python -m pytest tests/npu/unit
+test-npu: test-npu-engines test-npu-unit
+
+test-npu-engines: install
+	$(NPU_PYTEST) tests/npu/engines
+
+test-npu-unit: install
+	$(NPU_PYTEST) tests/npu/unit
 
 test-e2e: install
-	"$(BIN)/python" -m pytest tests/e2e
+	$(PYTEST) tests/e2e
+
+test-engines: install
+	$(PYTEST) tests/e2e $(addprefix --ignore=,$(SERVER_TESTS))
+
+test-servers: install
+	$(PYTEST) $(SERVER_TESTS)
 
 matrix: install
 	"$(BIN)/python" -m tests.matrix.run

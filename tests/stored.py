@@ -4,7 +4,6 @@ import ast
 import hashlib
 import shutil
 import tempfile
-from contextlib import suppress
 from functools import cache
 from importlib import metadata
 from pathlib import Path
@@ -27,8 +26,11 @@ def stored(kind, module, inputs, write):
         product.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=product.parent) as scratch:
             write(partial := Path(scratch, "partial"))
-            with suppress(OSError):  # another process has stored the same folder meanwhile
+            try:
                 partial.rename(product)
+            except OSError:
+                if not product.exists():  # else another process has stored the same folder
+                    raise
     return product
 
 
@@ -46,23 +48,23 @@ def sources_of(module):
     """The module's file, and those of this project that it imports, directly or not."""
     found, pending = set(), [module]
     while pending:
-        stem = ROOT.joinpath(*pending.pop().split("."))
+        name = pending.pop()
+        stem = ROOT.joinpath(*name.split("."))
         for path in {stem.with_suffix(".py"), stem / "__init__.py"} - found:
             if path.is_file():
                 found.add(path)
-                pending += _imports_of(path)
+                pending += imports_of(path)
+                if path.name == "__init__.py":  # it may find its modules by listing them
+                    pending += (f"{name}.{each.stem}" for each in stem.iterdir())
     return found
 
 
-def _imports_of(path):
-    """A package's `__init__.py` may find its modules by listing them, so it counts for them all."""
-    if path.name == "__init__.py":
-        package = ".".join(path.parent.relative_to(ROOT).parts)
-        yield from (f"{package}.{each.stem}" for each in path.parent.iterdir())
+def imports_of(path):
+    """The absolute names in the file's import statements, of modules and of their members."""
     for node in ast.walk(ast.parse(path.read_bytes())):
         if isinstance(node, ast.Import):
             yield from (alias.name for alias in node.names)
-        elif isinstance(node, ast.ImportFrom):
+        elif isinstance(node, ast.ImportFrom) and not node.level:
             yield node.module
             yield from (f"{node.module}.{alias.name}" for alias in node.names)
 
