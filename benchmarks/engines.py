@@ -1,18 +1,16 @@
 """Real engines against each other: context limit, graphs, formats, DSA-CP and memory."""
 
-import os
 import sys
 import tempfile
 from collections.abc import Callable
-from contextlib import AbstractContextManager, ExitStack
+from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 sys.path[0] = str(Path(__file__).resolve().parents[1])
-os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")
 
-import tests.conftest  # noqa: F401  (sets the environment before vLLM is imported)
+from benchmarks.small_engines import DTYPE, engine, require_accuracy
 
 # isort: split
 import torch
@@ -20,25 +18,20 @@ from vllm import SamplingParams
 
 from benchmarks import measure
 from benchmarks.measure import Figure
-from tests.checkpoints import write_checkpoint
-from tests.e2e.engines import INT8_CACHES, assert_matches_transformers, engine, layout
-from tests.e2e.quantised import assert_matches_dequantised
 from vllm_ascend_sfa.tools.comparison.recording import make_prompts
 from vllm_ascend_sfa.tools.tiny_model.model import TinyModel
 
-SHORT_CONTEXT, DECODE_CONTEXT, DECODE_STEPS = 256, 3968, 100
-ROUNDS = 5
+
+class Sizes(NamedTuple):
+    rounds: int = 5
+    decode_steps: int = 100
+    contexts: tuple[int, int] = 256, 3968
+    request: tuple[int, int] = 2048, 64
+    split_prefill: int = 8192
+    memory_prefills: tuple[int, int] = 3277, 32768
 
 
-def start(model: Path, **options: Any) -> AbstractContextManager[Any]:
-    defaults = {
-        "max_model_len": 4096,
-        "max_num_batched_tokens": 2048,
-        "num_gpu_blocks_override": None,
-        "kv_cache_memory_bytes": 256 << 20,
-        "worker_extension_cls": "benchmarks.probes.BenchmarkProbes",
-    }
-    return engine(model, **defaults | options)
+QUICK = Sizes(1, 8, (128, 256), (256, 4), 512, (128, 512))
 
 
 def answer(llm: Any, length: int, new_tokens: int) -> list[int]:
@@ -54,8 +47,8 @@ def require_equal(answers: list[list[int]]) -> None:
         sys.exit("The engines' answers differ, so nothing is reported.")
 
 
-def decode_steps(scratch: Path) -> list[Figure]:
-    model = TinyModel().write(scratch)
+def decode_steps(scratch: Path, sizes: Sizes) -> list[Figure]:
+    model, (short, long), count = TinyModel().write(scratch), sizes.contexts, sizes.decode_steps
     settings = {
         "graph": {},
         "long limit": {"max_model_len": 1 << 17, "kv_cache_memory_bytes": 1200 << 20},
@@ -63,23 +56,23 @@ def decode_steps(scratch: Path) -> list[Figure]:
     }
     with ExitStack() as stack:
         engines = {
-            name: stack.enter_context(start(model, **each)) for name, each in settings.items()
+            name: stack.enter_context(engine(model, **each)) for name, each in settings.items()
         }
-        require_equal([answer(llm, DECODE_CONTEXT, DECODE_STEPS) for llm in engines.values()])
+        require_equal([answer(llm, long, count) for llm in engines.values()])
         # The prompt now comes from the prefix cache, and what is left of its cost is subtracted.
-        cases = [(name, DECODE_CONTEXT) for name in settings]
-        cases += [(name, SHORT_CONTEXT) for name in ("graph", "eager")]
+        cases = [(name, long) for name in settings]
+        cases += [(name, short) for name in ("graph", "eager")]
         jobs = {
             (name, context, steps): partial(answer, engines[name], context + 1, 1 + steps)
             for name, context in cases
-            for steps in (0, DECODE_STEPS)
+            for steps in (0, count)
         }
-        seconds = measure.median_seconds(jobs, ROUNDS)
-    step = {c: (seconds[*c, DECODE_STEPS] - seconds[*c, 0]) / DECODE_STEPS * 1e3 for c in cases}
-    long_limit, usual = step["long limit", DECODE_CONTEXT], step["graph", DECODE_CONTEXT]
+        seconds = measure.median_seconds(jobs, sizes.rounds)
+    step = {c: (seconds[*c, count] - seconds[*c, 0]) / count * 1e3 for c in cases}
+    long_limit, usual = step["long limit", long], step["graph", long]
     return [
         Figure(
-            "Time of a decode step at 4K with `max_model_len` 128K",
+            f"Time of a decode step after {long:,} tokens with `max_model_len` 128K",
             "`max_model_len` 4K",
             long_limit / usual,
             at_most=1.1,
@@ -93,35 +86,27 @@ def decode_steps(scratch: Path) -> list[Figure]:
                 at_least=1.5,
                 detail=f"{step['graph', context]:.1f} against {step['eager', context]:.1f} ms",
             )
-            for context in (SHORT_CONTEXT, DECODE_CONTEXT)
+            for context in (short, long)
         ),
     ]
 
 
-def formats(scratch: Path) -> list[Figure]:
-    model = TinyModel().write(scratch / "float")
-    w8a8 = write_checkpoint(model, scratch, "v32-w8a8")
-    settings = {
-        "fp32": (model, {}),
-        "bf16": (model, {"dtype": "bfloat16"}),
-        "both int8 caches": (model, INT8_CACHES),
-        "W8A8 weights": (w8a8.directory, {}),
-    }
+def formats(scratch: Path, sizes: Sizes) -> list[Figure]:
+    model, (prompt, output) = TinyModel().write(scratch), sizes.request
+    int8 = {"kv_cache_dtype": "int8", "attention_config": {"indexer_kv_dtype": "int8"}}
+    settings = {DTYPE: {}, "bfloat16": {"dtype": "bfloat16"}, "both int8 caches": int8}
     with ExitStack() as stack:
         jobs = {}
-        for name, (directory, options) in settings.items():
-            llm = stack.enter_context(start(directory, enable_prefix_caching=False, **options))
-            if directory == model:
-                assert_matches_transformers(llm)
-            else:
-                assert_matches_dequantised(llm, w8a8)
-            jobs[name] = partial(answer, llm, 2048, 64)
-        seconds = measure.median_seconds(jobs, ROUNDS)
-    plain = seconds.pop("fp32")
+        for name, options in settings.items():
+            llm = stack.enter_context(engine(model, enable_prefix_caching=False, **options))
+            require_accuracy(llm)
+            jobs[name] = partial(answer, llm, prompt, output)
+        seconds = measure.median_seconds(jobs, sizes.rounds)
+    plain = seconds.pop(DTYPE)
     return [
         Figure(
-            f"Time of a request (2,048 in, 64 out) with {name}",
-            "fp32",
+            f"Time of a request ({prompt:,} in, {output} out) with {name}",
+            DTYPE,
             time / plain,
             at_most=1.5,
             detail=f"{time:.2f} against {plain:.2f} s",
@@ -130,18 +115,19 @@ def formats(scratch: Path) -> list[Figure]:
     ]
 
 
-def query_split(scratch: Path) -> list[Figure]:
+def query_split(scratch: Path, sizes: Sizes) -> list[Figure]:
     model, busiest, answers = TinyModel(num_layers=1).write(scratch), {}, []
     for split in (False, True):
-        options = layout(tp=4) | {"additional_config": {"enable_dsa_cp": split}}
-        with start(model, max_model_len=8200, enforce_eager=True, **options) as llm:
+        options = {"tensor_parallel_size": 4, "additional_config": {"enable_dsa_cp": split}}
+        with engine(model, max_model_len=8200, enforce_eager=True, **options) as llm:
             llm.collective_rpc("time_indexers")
-            answers.append(answer(llm, 8192, 4))
+            answers.append(answer(llm, sizes.split_prefill, 4))
             busiest[split] = max(llm.collective_rpc("indexer_seconds"))
     require_equal(answers)
     return [
         Figure(
-            "Indexer's time on the busiest rank with `enable_dsa_cp`, 8K prefill, TP 4",
+            f"Indexer's time on the busiest of 4 ranks with `enable_dsa_cp`, "
+            f"prefill of {sizes.split_prefill:,}",
             "without",
             busiest[True] / busiest[False],
             at_most=0.3,
@@ -150,25 +136,24 @@ def query_split(scratch: Path) -> list[Figure]:
     ]
 
 
-def peak_memory(scratch: Path) -> list[Figure]:
+def peak_memory(scratch: Path, sizes: Sizes) -> list[Figure]:
     # One indexer serves both layers, which halves the wait.
     model = TinyModel("glm_moe_dsa", num_layers=2, index_topk_freq=2, index_skip_topk_offset=1)
     peaks = []
-    with start(model.write(scratch), max_model_len=32800, enable_prefix_caching=False) as llm:
-        assert_matches_transformers(llm)
-        for length in (3277, 32768):
-            llm.collective_rpc("watch_peak_memory", args=("execute_model",))
+    with engine(model.write(scratch), max_model_len=32800, enable_prefix_caching=False) as llm:
+        require_accuracy(llm)
+        for length in sizes.memory_prefills:
+            llm.collective_rpc("watch_peak_memory")
             answer(llm, length, 1)
             peaks.append(max(llm.collective_rpc("peak_memory")) / 2**20)
     short, long = peaks
-    what, detail = (
-        "Peak memory above weights and caches, 32K prefill",
-        f"{long:.0f} against {short:.0f} MiB",
-    )
-    return [Figure(what, "3.2K prefill", long / short, at_most=1.5, detail=detail)]
+    baseline, prefill = (f"prefill of {length:,}" for length in sizes.memory_prefills)
+    what = f"Peak memory above weights and caches, {prefill}"
+    detail = f"{long:.0f} against {short:.0f} MiB"
+    return [Figure(what, baseline, long / short, at_most=1.5, detail=detail)]
 
 
-PARTS: dict[str, Callable[[Path], list[Figure]]] = {
+PARTS: dict[str, Callable[[Path, Sizes], list[Figure]]] = {
     part.__name__: part for part in (decode_steps, formats, query_split, peak_memory)
 }
 
@@ -182,7 +167,7 @@ def main() -> None:
     figures = []
     for name in options.only or PARTS:
         with tempfile.TemporaryDirectory(prefix="sfa-bench-") as scratch:
-            figures += PARTS[name](Path(scratch))
+            figures += PARTS[name](Path(scratch), QUICK if options.quick else Sizes())
     measure.report(figures, options.json)
 
 

@@ -10,15 +10,12 @@ import subprocess
 import sys
 import tempfile
 from pathlib import Path
-from typing import Any
 
 sys.path[0] = str(Path(__file__).resolve().parents[1])
 
-from benchmarks.tracing import counts, traces, upstream_site
+from benchmarks.tracing import counts, record, traces, upstream_site
 from benchmarks.tracing.cases import CASES, ROOT
-
-PLUGINS = "ours", "upstream"
-Row = dict[str, Any]
+from benchmarks.tracing.record import PLUGINS, Row
 
 
 def run_engines(plugin: str, cases: list[str], folder: Path) -> None:
@@ -36,24 +33,24 @@ def run_engines(plugin: str, cases: list[str], folder: Path) -> None:
         command += [f"--extension={each}" for each in upstream_site.extensions(site)]
         environment["PYTHONPATH"] += f"{os.pathsep}{site}"
         environment["VLLM_PLUGINS"] = "ascend,ascend_model,ascend_model_loader"
-        environment["HOME"] = str(folder)  # it keeps logs there
+        environment["HOME"] = str(folder)  # it writes logs there
     command += [sys.executable, "-m", "benchmarks.tracing.engine", plugin, folder, *cases]
     folder.mkdir(parents=True, exist_ok=True)
     for stale in (trace for case in cases for trace in folder.glob(f"{case}/trace.*")):
         stale.unlink()
     print(f"Tracing {plugin}: {', '.join(cases)}", file=sys.stderr, flush=True)
     with open(folder / "log", "w+") as log:
-        if subprocess.run(command, env=environment, stdout=log, stderr=log).returncode:
+        if subprocess.run(command, env=environment, cwd=folder, stdout=log, stderr=log).returncode:
             log.seek(0)
             sys.exit(f"{log.read()[-12000:]}\nThe engines of {plugin} failed.")
 
 
 def count(plugin: str, name: str, folder: Path) -> list[Row]:
-    case, rows = CASES[name], []
-    for sampling, step in counts.steady_steps(traces.first_rank(folder / name), case).items():
+    case, steps, rows = CASES[name], traces.first_rank(folder / name), []
+    for sampling, (step, mixed) in counts.chosen_steps(steps, case).items():
         (folder.parent / f"{plugin}-{name}-{sampling}.txt").write_text(counts.listing(step))
         rows.append({"plugin": plugin, "case": name, "sampling": sampling})
-        rows[-1] |= counts.figures(step, case)
+        rows[-1] |= counts.figures(step, case) | counts.mixed_figures(mixed)
     return rows
 
 
@@ -72,16 +69,20 @@ def main() -> None:
     add("--plugin", choices=PLUGINS, action="append", help="default: both")
     add("--case", choices=CASES, action="append", help="default: all")
     add("--keep", type=Path, metavar="FOLDER", help="for the traces, and each step's launches")
+    add("--recount", type=Path, metavar="FOLDER", help="count kept traces, and run nothing")
+    add("--write", action="store_true", help="put the counts on record, and into the docs")
     options = parser.parse_args()
     rows = []
     with tempfile.TemporaryDirectory(prefix="sfa-launches-") as scratch:
         for plugin in options.plugin or PLUGINS:
-            folder = Path(options.keep or scratch, plugin).absolute()
+            folder = Path(options.recount or options.keep or scratch, plugin).absolute()
             cases = [n for n in options.case or CASES if CASES[n].kernels or plugin == "ours"]
-            if cases:
+            if cases and not options.recount:
                 run_engines(plugin, cases, folder)
             rows += [row for name in cases for row in count(plugin, name, folder)]
     print_table(rows)
+    if options.write:
+        record.write(rows)
     if options.json:
         print(json.dumps({"rows": rows}))
 

@@ -50,16 +50,18 @@ def table(figures: Iterable[Figure]) -> str:
     return "\n".join(lines)
 
 
-def parser(description: str | None) -> argparse.ArgumentParser:
+def parser(description: str | None, can_be_quick: bool = True) -> argparse.ArgumentParser:
     arguments = argparse.ArgumentParser(description=description)
     arguments.add_argument("--json", action="store_true", help="end with the results as one line")
+    if can_be_quick:
+        arguments.add_argument("--quick", action="store_true", help="small sizes, as a rehearsal")
     return arguments
 
 
-def report(figures: list[Figure], as_json: bool, **more: object) -> None:
+def report(figures: list[Figure], as_json: bool) -> None:
     print(table(figures))
     if as_json:
-        print(json.dumps({"figures": [asdict(each) for each in figures], **more}))
+        print(json.dumps({"figures": [asdict(each) for each in figures]}))
 
 
 def median_seconds(

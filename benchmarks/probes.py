@@ -2,15 +2,16 @@
 
 import time
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 
-from tests.e2e.probes import WorkerProbes
+from vllm_ascend_sfa.device import current_device
 from vllm_ascend_sfa.layers.mla import SparseMLA
 
 
-class BenchmarkProbes(WorkerProbes):
+class BenchmarkProbes:
     def _clock(self) -> float:
         """On a CPU, this thread's own time, which leaves out waiting for a core or a peer."""
         if self.device.type == "cpu":
@@ -34,6 +35,21 @@ class BenchmarkProbes(WorkerProbes):
         for module in self.model_runner.model.modules():
             if isinstance(module, SparseMLA):
                 module._pick = timed(module._pick)
+
+    def watch_peak_memory(self) -> None:
+        """From now on, `peak_memory` is the most that any step allocates."""
+        self._peak, runner = 0, self.model_runner
+
+        def watched(*args: Any, **kwargs: Any) -> Any:
+            results, step = [], partial(type(runner).execute_model, runner, *args, **kwargs)
+            peak = current_device().peak_memory(lambda: results.append(step()))
+            self._peak = max(self._peak, peak)
+            return results[0]
+
+        runner.execute_model = watched
+
+    def peak_memory(self) -> int:
+        return self._peak
 
     def indexer_seconds(self) -> float:
         return self._seconds

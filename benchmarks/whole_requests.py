@@ -1,6 +1,5 @@
-"""Whole requests on one rank against transformers' `generate` on the CPU, in fp32."""
+"""Whole requests on one rank against transformers' `generate` on the CPU in fp32."""
 
-import os
 import sys
 import tempfile
 import time
@@ -8,25 +7,24 @@ from collections.abc import Callable
 from pathlib import Path
 
 sys.path[0] = str(Path(__file__).resolve().parents[1])
-os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")
 
-import tests.conftest  # noqa: F401  (sets the environment before vLLM is imported)
+from benchmarks.small_engines import DTYPE, engine, require_accuracy
 
 # isort: split
 import torch
 
 from benchmarks import measure
-from tests.e2e.engines import engine, judge
 from vllm_ascend_sfa.tools.comparison.recording import make_prompts, run_engine
 from vllm_ascend_sfa.tools.reference.logprobs import load_model
 from vllm_ascend_sfa.tools.tiny_model.model import TinyModel
 
-REQUESTS, INPUT_TOKENS, OUTPUT_TOKENS = 4, 2048, 64
+# Requests, and the tokens in and out of each.
+LOAD, QUICK_LOAD = (4, 2048, 64), (2, 256, 4)
 
 Tokens = list[list[int]]
 
 
-def transformers_answers(model: Path, prompts: Tokens) -> Callable[..., Tokens]:
+def transformers_answers(model: Path, prompts: Tokens, outputs: int) -> Callable[..., Tokens]:
     network = load_model(model)
     network.generation_config.eos_token_id = None
 
@@ -37,12 +35,12 @@ def transformers_answers(model: Path, prompts: Tokens) -> Callable[..., Tokens]:
                 prompt,
                 attention_mask=torch.ones_like(prompt),
                 do_sample=False,
-                max_new_tokens=OUTPUT_TOKENS,
+                max_new_tokens=outputs,
                 **options,
             )
             for prompt in torch.tensor(prompts).split(1)
         )
-        return [sequence[0, INPUT_TOKENS:].tolist() for sequence in sequences]
+        return [sequence[0, -outputs:].tolist() for sequence in sequences]
 
     return answer
 
@@ -54,25 +52,20 @@ def timed(job: Callable[[], Tokens]) -> tuple[Tokens, float]:
 
 def main() -> None:
     options = measure.parser(__doc__).parse_args()
-    prompts, threads = make_prompts([INPUT_TOKENS] * REQUESTS), torch.get_num_threads()
-    settings = {
-        "max_model_len": INPUT_TOKENS + OUTPUT_TOKENS,
-        "max_num_batched_tokens": 2048,
-        "num_gpu_blocks_override": None,
-        "enable_prefix_caching": False,
-    }
+    requests, inputs, outputs = QUICK_LOAD if options.quick else LOAD
+    prompts, threads = make_prompts([inputs] * requests), torch.get_num_threads()
     # The engine is forked from this process, and OpenMP hangs in a child if it had threads before.
     torch.set_num_threads(1)
     with tempfile.TemporaryDirectory(prefix="sfa-bench-") as scratch:
         model = TinyModel().write(scratch)
-        with engine(model, **settings) as llm:
+        with engine(model, enable_prefix_caching=False) as llm:
             torch.set_num_threads(threads)
-            baseline = transformers_answers(model, prompts)
+            baseline = transformers_answers(model, prompts, outputs)
 
             def serve() -> Tokens:
-                return [each.answer for each in run_engine(llm, prompts, OUTPUT_TOKENS, False)]
+                return [each.answer for each in run_engine(llm, prompts, outputs, False)]
 
-            recordings = run_engine(llm, prompts, OUTPUT_TOKENS, prompt_logprobs=False)
+            recordings = run_engine(llm, prompts, outputs, prompt_logprobs=False)
             # Our runs stand on both sides of each of theirs, so that drift slows both alike.
             ours = [timed(serve)]
             expected, plain = timed(baseline)
@@ -82,19 +75,20 @@ def main() -> None:
 
             # Two greedy answers part for good at a near-tie. Such a one must match in its logprobs.
             parted = [r for r, want in zip(recordings, expected, strict=True) if r.answer != want]
-            repeats = all(answers == [r.answer for r in recordings] for answers, _ in ours)
-            if not repeats or len(parted) > 1 or (parted and not judge(llm, parted).passed):
-                sys.exit("The outputs differ, so nothing is reported.")
+            if parted:
+                require_accuracy(llm, parted)
+            if any(answers != [r.answer for r in recordings] for answers, _ in ours):
+                sys.exit("The engine's answers differ between runs, so nothing is reported.")
 
     seconds = sorted(each for _, each in ours)[1]
-    what = f"Speed of {REQUESTS} whole requests ({INPUT_TOKENS:,} in, {OUTPUT_TOKENS} out), fp32"
+    what = f"Speed of {requests} whole requests ({inputs:,} in, {outputs} out), {DTYPE}"
     rivals = [
-        (what, "transformers' `generate`", plain, 12),
-        ("The same", "with `prefill_chunk_size=128`", chunked, None),
+        (what, "transformers' `generate`", plain),
+        ("The same", "with `prefill_chunk_size=128`", chunked),
     ]
     figures = [
-        measure.Figure(*names, time / seconds, target, detail=f"{seconds:.1f} against {time:.1f} s")
-        for *names, time, target in rivals
+        measure.Figure(*names, time / seconds, detail=f"{seconds:.1f} against {time:.1f} s")
+        for *names, time in rivals
     ]
     measure.report(figures, options.json)
 

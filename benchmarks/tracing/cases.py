@@ -9,17 +9,17 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-ROOT = Path(__file__).resolve().parents[2]
+from benchmarks.pages import ROOT
+
 RANKS, LAYERS, EXPERTS = 2, 3, 32
 # What a step computes once for all layers falls to an earlier one than these.
 PICKING_LAYER, REUSING_LAYER = 2, 1
-CONTEXT, BLOCK_SIZE, MAX_MODEL_LEN = 3000, 128, 8192
+CONTEXT, BLOCK_SIZE, MAX_MODEL_LEN, STEP_TOKENS = 3000, 128, 8192, 4096
 SAMPLINGS = {"greedy": {"temperature": 0}, "top_p": {"temperature": 1, "top_p": 0.95}}
 
 
 @dataclass(frozen=True)
 class Case:
-    title: str
     model: str = "deepseek-v3.2"
     experts: str = "W8A8_DYNAMIC"
     requests: int = 4
@@ -66,7 +66,7 @@ class Case:
             "block_size": BLOCK_SIZE,
             "max_model_len": MAX_MODEL_LEN,
             "max_num_seqs": self.requests,
-            "max_num_batched_tokens": 4096,
+            "max_num_batched_tokens": STEP_TOKENS,
             "num_gpu_blocks_override": self.blocks,
             "kv_cache_memory_bytes": 256 << 20,
             # A decode step is the same either way, and many requests then need only one prefill.
@@ -86,13 +86,13 @@ class Case:
 
 
 CASES = {
-    "plain": Case("V3.2 W8A8"),
-    "dcp_mtp": Case("DCP 2, MTP 3", dcp=2, drafts=3),
-    "glm": Case("GLM-5.2 W8A8", model="glm-5.2"),
-    "w4a8": Case("V3.2 W4A8", experts="W4A8_DYNAMIC"),
-    "plain_64": Case("64 requests", requests=64),
-    "dcp_mtp_64": Case("DCP 2, MTP 3, 64 requests", requests=64, dcp=2, drafts=3),
-    "no_kernels": Case("No kernel of ours built", kernels=False),
+    "plain": Case(),
+    "dcp_mtp": Case(dcp=2, drafts=3),
+    "glm": Case(model="glm-5.2"),
+    "w4a8": Case(experts="W4A8_DYNAMIC"),
+    "plain_64": Case(requests=64),
+    "dcp_mtp_64": Case(requests=64, dcp=2, drafts=3),
+    "no_kernels": Case(kernels=False),
 }
 
 

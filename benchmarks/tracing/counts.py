@@ -5,24 +5,34 @@ from collections import Counter
 from itertools import groupby
 from typing import Any
 
-from benchmarks.tracing.cases import EXPERTS, PICKING_LAYER, RANKS, REUSING_LAYER, SAMPLINGS, Case
+from benchmarks.tracing.cases import (
+    EXPERTS,
+    PICKING_LAYER,
+    RANKS,
+    REUSING_LAYER,
+    SAMPLINGS,
+    STEP_TOKENS,
+    Case,
+)
 from benchmarks.tracing.traces import Event, Step
 from benchmarks.tracing.traffic import Accountant, len_of, wire_bytes
 
 _SWEEPS_ROWS = re.compile(r"DynamicQuant|Swi[gG]lu")
 
 
-def steady_steps(steps: list[Step], case: Case) -> dict[str, Step]:
-    """For each sampling, a late step of its run of decode steps."""
+def chosen_steps(steps: list[Step], case: Case) -> dict[str, tuple[Step, Step | None]]:
+    """For each sampling: a late decode step, and a full one that mixes decode and prefill."""
     tokens = case.requests * (1 + case.drafts)
-    runs = [list(run) for decodes, run in groupby(steps, lambda s: s.tokens == tokens) if decodes]
-    runs = [run for run in runs if len(run) > 3][-len(SAMPLINGS) :]
-    steady = {}
-    for sampling, (*_, earlier, step, _) in zip(SAMPLINGS, runs, strict=True):
-        if _names(earlier) != _names(step):
-            raise ValueError(f"Two {sampling} decode steps of {case.title} differ")
-        steady[sampling] = step
-    return steady
+    chosen, mixed = [], None
+    for size, run in groupby(steps, lambda step: step.tokens):
+        *earlier, step = run
+        if size == STEP_TOKENS and earlier:
+            mixed = step
+        elif size == tokens and len(earlier) > 2:
+            if _names(earlier[-2]) != _names(earlier[-1]):
+                raise ValueError("Two decode steps of one load launch different kernels")
+            chosen.append((earlier[-1], mixed))
+    return dict(zip(SAMPLINGS, chosen[-len(SAMPLINGS) :], strict=True))
 
 
 def _names(step: Step) -> Counter[str]:
@@ -45,6 +55,7 @@ def figures(step: Step, case: Case) -> dict[str, Any]:
         "replays": len(of_kind("replay")),
         "collectives": len(of_kind("hccl")),
         "copies": len(of_kind("copy", "blocking-copy")),
+        "waits": _waits(step),
         "bytes_read": read,
         "bytes_written": written,
         "bytes_hidden": hidden,
@@ -55,6 +66,19 @@ def figures(step: Step, case: Case) -> dict[str, Any]:
     if case.reuses_picks:
         row["reusing_layer"] = sum(each.layer == REUSING_LAYER for each in launches)
     return row
+
+
+def mixed_figures(step: Step | None) -> dict[str, int]:
+    if step is None:
+        return {}
+    launches = sum(each.kind in ("launch", "aclop") for each in step.events)
+    return {"mixed_eager": launches, "mixed_waits": _waits(step)}
+
+
+def _waits(step: Step) -> int:
+    """All but those for an event, by which another thread awaits an earlier step's tokens."""
+    waits = [each for each in step.events if each.kind in ("sync", "blocking-copy")]
+    return sum(each.name != "event" for each in waits)
 
 
 def _expert_rows(layer: list[Event], tokens: int, case: Case) -> int:

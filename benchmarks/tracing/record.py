@@ -1,0 +1,92 @@
+"""The counts on record, which a test holds ours to, and the tables that the docs show of them."""
+
+import json
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from benchmarks.pages import PERFORMANCE, README, ROOT, write_section
+from benchmarks.tracing.cases import CASES, SAMPLINGS
+from benchmarks.tracing.upstream_site import VERSION
+
+Row = dict[str, Any]
+Rows = dict[tuple[str, str, str], Row]
+PLUGINS = "ours", "upstream"
+RECORD = ROOT / "benchmarks/launch_counts.json"
+
+
+def write(rows: list[Row]) -> None:
+    """Rows that were not traced this time stay as they are."""
+    recorded = json.loads(RECORD.read_text()) if RECORD.exists() else []
+    known = {(row["plugin"], row["case"], row["sampling"]): row for row in (*recorded, *rows)}
+    lines = ",\n".join(json.dumps(known[key]) for key in sorted(known))
+    RECORD.write_text(f"[\n{lines}\n]\n")
+    write_section(README, "launches", _headline(known))
+    write_section(PERFORMANCE, "launches", _by_case(known, _LAUNCHES))
+    write_section(PERFORMANCE, "bytes", _by_case(known, _BYTES))
+
+
+def _count(key: str) -> Callable[[Row], str]:
+    return lambda row: f"{row[key]:,}" if key in row else ""
+
+
+def _size(key: str, unit: int) -> Callable[[Row], str]:
+    return lambda row: f"{row[key] / unit:,.1f}"
+
+
+def _total(row: Row) -> str:
+    return f"{row['graph'] + row['eager']:,}"
+
+
+_LAUNCHES = {
+    "In an MoE layer": (_count("layer"), "greedy"),
+    "If it reuses picks": (_count("reusing_layer"), "greedy"),
+    "In graphs": (_count("graph"), "greedy"),
+    "Eager, greedy": (_count("eager"), "greedy"),
+    "Eager, top-p": (_count("eager"), "top_p"),
+    "Replays": (_count("replays"), "greedy"),
+    "Collectives": (_count("collectives"), "greedy"),
+    "Memory copies": (_count("copies"), "greedy"),
+    "Mixed step": (_count("mixed_eager"), "greedy"),
+}
+_BYTES = {
+    "MiB read": (_size("bytes_read", 2**20), "greedy"),
+    "MiB written": (_size("bytes_written", 2**20), "greedy"),
+    "MiB written, top-p": (_size("bytes_written", 2**20), "top_p"),
+    "MiB of hidden copies": (_size("bytes_hidden", 2**20), "greedy"),
+    "MiB on the wire": (_size("bytes_on_wire", 2**20), "greedy"),
+    "Expert rows": (_count("expert_rows"), "greedy"),
+}
+
+
+def _table(head: Iterable[str], lines: Iterable[Iterable[str]]) -> str:
+    first, *rest = head
+    rows = [[first, *rest], ["---", *["--:"] * len(rest)], *lines]
+    return "\n".join(f"| {' | '.join(row)} |" for row in rows)
+
+
+def _by_case(known: Rows, columns: dict[str, tuple[Callable[[Row], str], str]]) -> str:
+    def cell(case: str, show: Callable[[Row], str], sampling: str) -> str:
+        rows = (known.get((plugin, case, sampling)) for plugin in PLUGINS)
+        return " / ".join(filter(None, (show(row) for row in rows if row)))
+
+    lines = ([f"`{name}`", *(cell(name, *column) for column in columns.values())] for name in CASES)
+    return _table(["Ours / vllm-ascend", *columns], lines)
+
+
+def _headline(known: Rows) -> str:
+    sides = [(plugin, case) for case in ("plain", "dcp_mtp") for plugin in PLUGINS]
+
+    def line(title: str, show: Callable[[Row], str], samplings: Iterable[str]) -> list[str]:
+        cells = ([show(known[*side, each]) for each in samplings] for side in sides)
+        return [title, *("; ".join(cell) for cell in cells)]
+
+    head = ["One decode step", "Ours", f"vllm-ascend {VERSION}"]
+    head += ["Ours, DCP 2 and MTP 3", "vllm-ascend, the same"]
+    lines = [
+        line("Launches in one MoE layer", _count("layer"), ["greedy"]),
+        line("Launches outside graphs: greedy; top-p", _count("eager"), SAMPLINGS),
+        line("All launches: greedy; top-p", _total, SAMPLINGS),
+        line("Graph replays", _count("replays"), ["greedy"]),
+        line("Collectives", _count("collectives"), ["greedy"]),
+    ]
+    return _table(head, lines)
