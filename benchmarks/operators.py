@@ -18,16 +18,12 @@ from benchmarks import measure
 from vllm_ascend_sfa.cache.batch import PagedBatch, QueryRun
 from vllm_ascend_sfa.device import current_device
 from vllm_ascend_sfa.operators import operators_for
-from vllm_ascend_sfa.ops.attention import SPARSE_ATTENTION, SPARSE_ATTENTION_C8
-from vllm_ascend_sfa.ops.indexer import SELECT_TOPK, SELECT_TOPK_C8
+from vllm_ascend_sfa.ops.attention import SPARSE_ATTENTION
+from vllm_ascend_sfa.ops.indexer import SELECT_TOPK
 from vllm_ascend_sfa.ops.indexer.query import IndexerQuery
-from vllm_ascend_sfa.ops.quantise import is_c8
 
 BLOCK_SIZE, TOP_K, HEADS, INDEXER_HEADS = 128, 2048, 128, 64
 MATMUL_SIZE = 2048
-# A prefill arrives in chunks. This many queries at the end of the context stand for the last.
-QUERIES = 2048
-ATTENDING_TOKENS = 128
 CHECKED_ROWS = 3
 
 Job = Callable[[], object]
@@ -69,9 +65,7 @@ class Bench:
         out = batch.key_lens.new_empty(queries, TOP_K)
 
         def select() -> None:
-            self.ops[SELECT_TOPK_C8 if is_c8(cache) else SELECT_TOPK](
-                IndexerQuery(weights, query), cache, batch, out, runs, [context]
-            )
+            self.ops[SELECT_TOPK](IndexerQuery(weights, query), cache, batch, out, runs, [context])
 
         select()
         keys = in_order(cache[0], batch)
@@ -84,8 +78,7 @@ class Bench:
         pairs = sum(range(max(context - queries, TOP_K) + 1, context + 1))
         return self.finished(select), 2 * pairs * INDEXER_HEADS * 128
 
-    def attention(self, context: int) -> tuple[Job, float]:
-        tokens = ATTENDING_TOKENS
+    def attention(self, tokens: int, context: int) -> tuple[Job, float]:
         batch = self.request(tokens, context)
         latent, rope = self.random(tokens, HEADS, 512), self.random(tokens, HEADS, 64)
         cache = tuple(self.random(context // BLOCK_SIZE, BLOCK_SIZE, w) for w in (512, 64))
@@ -93,9 +86,7 @@ class Bench:
         on_device, scale = picks.to(self.device, torch.int32), 576**-0.5
 
         def attend() -> torch.Tensor:
-            return self.ops[SPARSE_ATTENTION_C8 if is_c8(cache) else SPARSE_ATTENTION](
-                latent, rope, cache, on_device, batch, scale
-            )
+            return self.ops[SPARSE_ATTENTION](latent, rope, cache, on_device, batch, scale)
 
         out, queries = attend().cpu().double(), torch.cat([latent, rope], -1).cpu().double()
         rows = torch.cat([in_order(plane, batch) for plane in cache], -1)
@@ -122,10 +113,12 @@ def main() -> None:
     options = arguments.parse_args()
     torch.manual_seed(0)
     bench = Bench()
-    short = {"matmul": bench.matmul()} | {n: bench.attention(n << 10) for n in (8, 32, 128)}
+    tokens, whole, last = (4, 16, 16) if options.quick else (128, 8192, 2048)
+    short = {"matmul": bench.matmul()} | {n: bench.attention(tokens, n << 10) for n in (8, 32, 128)}
+    # A long prefill arrives in chunks, and the last one stands for it.
     long = {
-        "a whole 8K prefill": bench.indexer(8192, 8192),
-        f"the last {QUERIES:,} queries of 32K": bench.indexer(QUERIES, 32768),
+        f"{whole:,} queries of 8K": bench.indexer(whole, 8192),
+        f"the last {last:,} queries of 32K": bench.indexer(last, 32768),
     }
     cases = short | long
     seconds = measure.median_seconds({name: job for name, (job, _) in long.items()}, options.rounds)

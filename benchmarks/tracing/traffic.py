@@ -4,10 +4,11 @@ An operand is read or written once, whole. The exceptions are tables, of which a
 some rows, and strided operands, which CANN first copies.
 """
 
+import math
 import re
 from typing import NamedTuple
 
-from benchmarks.tracing.cases import BLOCK_SIZE, CONTEXT, Case
+from benchmarks.tracing.cases import BLOCK_SIZE, CONTEXT, MAX_MODEL_LEN, Case
 from benchmarks.tracing.traces import Event, Operand
 
 _GATHERS = re.compile(r"^(Embedding|Index|IndexSelect|Gather|GatherV\d|Take)$")
@@ -51,12 +52,19 @@ class Accountant:
             return min(operand.size, results[0] if results else max(each.size for each in others))
         if operand.shape and operand.shape[0] >= self._config["max_position_embeddings"]:
             return min(operand.size, self._tokens(launch) * operand.size // operand.shape[0])
+        if launch.is_custom and self._is_history(operand):
+            return self._tokens(launch) * operand.size // math.prod(operand.shape)
         if launch.is_custom and operand.role == "changed":
             return min(operand.size, self._tokens(launch) * operand.size // len_of(operand))
         return operand.size
 
     def _is_cache(self, operand: Operand) -> bool:
         return len_of(operand) % self._case.blocks == 0
+
+    def _is_history(self, operand: Operand) -> bool:
+        """Each request's tokens so far, or how often it has used each."""
+        widths = [MAX_MODEL_LEN], [self._config["vocab_size"]]
+        return operand.dtype == "int32" and operand.shape[1:] in widths
 
     def _slots(self, cache: Operand) -> int:
         rows = cache.shape[0]

@@ -52,6 +52,7 @@ def _launch(kernel: Any, *args: Any, warmup: bool = False, **kwargs: Any) -> Non
             )
     stream = ctypes.c_ssize_t(torch.npu.current_stream().npu_stream)
     runtime.dry_launch_foreign(f"triton:{kernel.__name__}".encode(), stream)
+    runtime.dry_take_launches()  # or the next operation would describe this one
     note(f"details {json.dumps([[kernel.__module__], [operands]])}")
 
 
