@@ -88,10 +88,6 @@ def _check_routing(config: PreTrainedConfig, file: str) -> None:
         raise bad_value("num_experts_per_tok", config.num_experts_per_tok, wanted, file)
 
 
-def reusing_layers(config: PreTrainedConfig) -> frozenset[int]:
-    return ModelSpec.of(config).reusing_layers
-
-
 def _settle_topk_sharing(config: PreTrainedConfig) -> None:
     """Make vLLM's model class reuse top-k in every layer that has no indexer weights.
 

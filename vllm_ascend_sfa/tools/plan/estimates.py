@@ -42,11 +42,14 @@ def sampling_bytes(config: VllmConfig) -> int:
 def buffer_bytes(config: VllmConfig) -> int:
     """What stays allocated beside the weights: HCCL's buffers and the runner's large ones."""
     parallel, model = config.parallel_config, model_spec(config)
+    pooled = parallel.data_parallel_size * parallel.prefill_context_parallel_size > 1
     sizes = (
         parallel.tensor_parallel_size,
         parallel.decode_context_parallel_size,
         parallel.prefill_context_parallel_size,
         parallel.data_parallel_size,
+        # The experts of several TP groups exchange tokens in a group of their own.
+        parallel.tensor_parallel_size if pooled else 1,
         # One group passes hidden states on, and another brings the sampled tokens back.
         parallel.pipeline_parallel_size,
         parallel.pipeline_parallel_size,
