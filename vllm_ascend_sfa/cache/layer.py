@@ -13,7 +13,6 @@ from vllm.v1.kv_cache_interface import KVCacheLayerConfig
 from vllm_ascend_sfa.cache.backend import SparseBackend
 from vllm_ascend_sfa.cache.formats import Planes
 from vllm_ascend_sfa.cache.spec import SparseCacheSpec, frees_past_blocks
-from vllm_ascend_sfa.cache.spec import cache_spec as cache_spec
 
 Step = TypeVar("Step")
 
