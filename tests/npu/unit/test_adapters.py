@@ -21,7 +21,7 @@ from tests.ut.ops.ascend.calls import (
     arguments_of,
     probe_cases,
 )
-from vllm_ascend_sfa.device.npu import NpuDevice
+from vllm_ascend_sfa.device.npu.device import NpuDevice
 from vllm_ascend_sfa.ops.attention import vendor as attention
 from vllm_ascend_sfa.ops.operator import Vendor
 from vllm_ascend_sfa.ops.quantise import unpack_main_rows

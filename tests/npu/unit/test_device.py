@@ -12,7 +12,7 @@ from vllm.config import ParallelConfig
 from vllm.v1.engine.utils import get_physical_gpu_ids_for_local_dp_rank
 
 from tests.dry_npu import card
-from vllm_ascend_sfa.device.npu import NpuDevice
+from vllm_ascend_sfa.device.npu.device import NpuDevice
 from vllm_ascend_sfa.discovery import choose_device
 from vllm_ascend_sfa.errors import ConfigurationError
 

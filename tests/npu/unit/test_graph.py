@@ -9,7 +9,7 @@ import torch
 import torch_npu
 
 from tests.dry_npu import card
-from vllm_ascend_sfa.device.npu import NpuDevice
+from vllm_ascend_sfa.device.npu.device import NpuDevice
 from vllm_ascend_sfa.errors import ConfigurationError
 from vllm_ascend_sfa.graph.full_graph import FullGraph
 from vllm_ascend_sfa.graph.updates import launch_updatable, launch_within_context

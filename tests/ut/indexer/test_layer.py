@@ -5,7 +5,7 @@ import torch
 from tests.ut import formulas
 from tests.ut.ranks import INDEXER, Rank, bind_poisoned_cache
 from tests.ut.steps import OPS, Products, Step, randn, run_indexer, shuffled_table, written_slots
-from vllm_ascend_sfa.device.cpu_graph import CpuGraph
+from vllm_ascend_sfa.device.cpu.graph import CpuGraph
 from vllm_ascend_sfa.graph.full_graph import FullGraph
 from vllm_ascend_sfa.indexer.layer import IndexerLayer
 from vllm_ascend_sfa.ops.cache_write import write_indexer

@@ -1,5 +1,1 @@
-"""Ascend NPUs, through torch_npu."""
-
-from vllm_ascend_sfa.device.npu.device import NpuDevice, cann_version, device_count
-
-__all__ = ["NpuDevice", "cann_version", "device_count"]
+"""Ascend NPUs. `environment` and `placement` import without torch_npu."""

@@ -8,9 +8,8 @@ from typing import TYPE_CHECKING
 import torch
 import torch_npu
 
-from vllm_ascend_sfa.device import npu_environment
 from vllm_ascend_sfa.device.base import Device
-from vllm_ascend_sfa.device.npu import placement
+from vllm_ascend_sfa.device.npu import environment, placement
 from vllm_ascend_sfa.device.npu.graph import GraphResources, NpuGraph
 from vllm_ascend_sfa.errors import ConfigurationError
 
@@ -49,11 +48,11 @@ class NpuDevice(Device):
 
     def prepare_environment(self, graphs: bool) -> None:
         if graphs:
-            npu_environment.refuse_settings_that_break_graphs()
-        npu_environment.prefer_expandable_segments()
-        npu_environment.prefer_vector_core_collectives(self.chip())
+            environment.refuse_settings_that_break_graphs()
+        environment.prefer_expandable_segments()
+        environment.prefer_vector_core_collectives(self.chip())
         if torch_npu.npu.is_initialized():
-            npu_environment.spawn_workers()
+            environment.spawn_workers()
 
     def index_of_rank(self, parallel: "ParallelConfig", local_rank: int) -> int:
         return placement.visible_index(parallel, local_rank, device_count())

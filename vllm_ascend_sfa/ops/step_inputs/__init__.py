@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from vllm_ascend_sfa.ops.contract import expect
-from vllm_ascend_sfa.ops.operator import Operator, Portable
+from vllm_ascend_sfa.ops.operator import Kernel, Operator, Portable
 from vllm_ascend_sfa.ops.step_inputs import cases, portable
 
 P = ParamSpec("P")
@@ -174,11 +174,14 @@ def _operator(
 ) -> Operator[P, None]:
     """The operator, its cases and its kernel all have the portable function's name."""
     name = run.__name__
-    candidates = (Portable(run),)
+
+    def launch(*args: P.args, **kwargs: P.kwargs) -> None:
+        getattr(torch.ops.ascend_sfa, name)(*args, **kwargs)
+
     return Operator(
         name,
         contract,
-        candidates,
+        (Kernel(launch), Portable(run)),
         getattr(cases, name),
         used=lambda shapes: shapes.draft_tokens or not for_drafts,
     )

@@ -55,7 +55,7 @@ class _Step:
 
 def _case(*arguments: Tensor | int | None) -> ProbeCase:
     """Every tensor is compared, so that a write into an input shows too."""
-    tensors = [each for each in arguments if isinstance(each, Tensor)]
+    tensors = [each for each in arguments if isinstance(each, Tensor) and each.numel()]
     originals = [tensor.clone() for tensor in tensors]
 
     def reset() -> None:
@@ -88,7 +88,7 @@ def find_slots(inputs: Inputs) -> list[ProbeCase]:
 
     def case(slots: Tensor, *layout: int) -> ProbeCase:
         table = s.drawn(_STATES, -(-_MAX_LEN // (size * dcp_size)))
-        table[_ROWS[3], :1].zero_()
+        table[_ROWS[3], (_PROMPTS[3] - 1) // (size * dcp_size)].zero_()
         rows = s.listed([_ROWS[0], -1, *_ROWS[2:]], torch.int64)
         return _case(table, rows, s.starts, s.positions, slots, *layout)
 

@@ -15,7 +15,7 @@ from vllm.config import CUDAGraphMode, SpeculativeConfig, VllmConfig
 from vllm.sampling_params import SamplingParams
 from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.outputs import LogprobsTensors
-from vllm.v1.worker.gpu import cp_utils, input_batch
+from vllm.v1.worker.gpu import input_batch
 from vllm.v1.worker.gpu.block_table import BlockTables
 from vllm.v1.worker.gpu.cudagraph_utils import BatchExecutionDescriptor
 from vllm.v1.worker.gpu.input_batch import InputBatch, InputBuffers
@@ -66,7 +66,7 @@ class Rehearsal:
             cp_size=sizes.dcp_size,
             cp_interleave=sizes.interleave,
         )
-        self._pcp = AscendSFAPCPManager(
+        self._pcp = AscendSFAPCPManager.for_decodes_of(steps + 1)(
             pcp_world_size=2,
             pcp_rank=0,
             device=device,
@@ -75,7 +75,6 @@ class Rehearsal:
             max_num_tokens=max_tokens,
             block_tables=self._tables,
         )
-        self._pcp.decode_len = steps + 1
         self._sampler = Sampler(
             _part_of(VllmConfig, reasoning_config=self._script.reasoning),
             _MAX_REQUESTS,
@@ -219,18 +218,13 @@ class Rehearsal:
         return GPUModelRunner.prepare_inputs(runner, schedule, batch, _eager(batch.num_tokens), 0)
 
     def _address_caches(self, batch: InputBatch) -> Results:
-        rows, count, sizes = batch.idx_mapping, batch.num_reqs, self._sizes
+        rows, count = batch.idx_mapping, batch.num_reqs
         for table in self._tables.gather_block_tables(rows, count):
             yield "block tables", table
         slots = self._tables.compute_slot_mappings(
             rows, batch.query_start_loc, batch.positions, batch.num_tokens
         )
         yield "cache slots", slots
-        local = self._buffers.dcp_local_seq_lens
-        cp_utils.prepare_dcp_local_seq_lens(
-            local, self._buffers.seq_lens, count, sizes.dcp_size, 0, sizes.interleave
-        )
-        yield "lengths of a DCP shard", local[:count]
 
     def _update_requests(self, batch: InputBatch, output: SamplerOutput) -> Results:
         states = self._states

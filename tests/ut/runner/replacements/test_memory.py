@@ -13,7 +13,7 @@ from vllm.v1.worker.gpu.sample.sampler import Sampler
 from vllm.v1.worker.gpu.states import RequestState
 
 from tests.ut.runner.replacements.scenario import CPU, draft_logits_cache, int32, rejection_sampler
-from vllm_ascend_sfa.device.cpu_memory import PeakMemory
+from vllm_ascend_sfa.device.cpu.memory import PeakMemory
 from vllm_ascend_sfa.ops.workspace import workspace_bytes
 
 VOCAB_SIZE = 129_280

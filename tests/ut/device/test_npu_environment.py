@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from vllm_ascend_sfa.device.npu_environment import prefer_vector_core_collectives
+from vllm_ascend_sfa.device.npu.environment import prefer_vector_core_collectives
 
 MODE = "HCCL_OP_EXPANSION_MODE"
 
