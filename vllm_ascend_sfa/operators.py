@@ -100,6 +100,7 @@ def operator_shapes(config: VllmConfig, layer: LayerSpec | None = None) -> Opera
         dcp_heads=heads * dcp // pcp if dcp > 1 else None,  # PCP ranks hold the same heads
         indexer_heads=model.indexer_heads,
         top_k=model.top_k,
+        max_context=config.model_config.max_model_len,
         block_size=config.cache_config.block_size,
         main_c8=_c8_dtype(layer.main_format),
         indexer_c8=_c8_dtype(layer.indexer_format),

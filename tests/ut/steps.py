@@ -10,6 +10,8 @@ from tests.ut import formulas
 from vllm_ascend_sfa.cache.batch import PagedBatch, QueryRun
 from vllm_ascend_sfa.device.kernel_mode import KernelMode
 from vllm_ascend_sfa.ops.catalogue import portable_operators
+from vllm_ascend_sfa.ops.dcp import MERGE_SHARDS
+from vllm_ascend_sfa.ops.dcp.message import pack
 from vllm_ascend_sfa.ops.indexer import QUANTISE_QUERY, SELECT_TOPK
 from vllm_ascend_sfa.ops.indexer.query import IndexerQuery
 from vllm_ascend_sfa.ops.prolog.arguments import LayerNorm, Rope
@@ -153,3 +155,9 @@ def run_indexer(layer, query, key, weights, out):
     rope = Rope.of_position_zero(key)
     layer.store_step(key, LayerNorm(torch.full((128,), 2.0**20), torch.zeros(128), 2.0**40), rope)
     layer(query, weights, rope, out)
+
+
+def merge_partials(outputs, lse):
+    """The ranks' outputs [D, T, N, 512] and log-sum-exp [D, T, N], through a DCP message."""
+    messages = [pack(*own, 1, outputs.shape[2]) for own in zip(outputs, lse, strict=True)]
+    return OPS[MERGE_SHARDS](torch.cat(messages))

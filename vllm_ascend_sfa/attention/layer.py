@@ -1,29 +1,30 @@
 """One layer's main cache: store this step's rows, then attend to the picked positions."""
 
+from collections.abc import Callable
+
 import torch
 from vllm.config import VllmConfig
 from vllm.distributed.parallel_state import get_dcp_group
 
 from vllm_ascend_sfa.attention.backend import AscendSFABackend
 from vllm_ascend_sfa.attention.dcp_decode import (
+    exchange,
     exchange_workspace_bytes,
     gather_heads,
-    merge_shards,
 )
 from vllm_ascend_sfa.attention.dcp_prefill import gather_cache, gather_workspace_bytes
 from vllm_ascend_sfa.attention.metadata import AscendSFAMetadata
-from vllm_ascend_sfa.cache.batch import request_of_tokens
 from vllm_ascend_sfa.cache.formats import LATENT_WIDTH, ROPE_WIDTH, Planes
 from vllm_ascend_sfa.cache.layer import CacheLayer
 from vllm_ascend_sfa.cache.layouts import ShardedLayout
 from vllm_ascend_sfa.cache.spec import cache_spec
 from vllm_ascend_sfa.models import LayerSpec
 from vllm_ascend_sfa.ops.attention import (
-    PARTIAL_ATTENTION,
-    PARTIAL_ATTENTION_C8,
     SPARSE_ATTENTION,
     SPARSE_ATTENTION_C8,
 )
+from vllm_ascend_sfa.ops.dcp import ATTEND_TO_SHARD, MERGE_SHARDS
+from vllm_ascend_sfa.ops.dcp.message import Shard
 from vllm_ascend_sfa.ops.operator import Operators
 from vllm_ascend_sfa.ops.prolog import STORE_LATENT
 from vllm_ascend_sfa.ops.prolog.arguments import Rope
@@ -55,7 +56,7 @@ class AttentionLayer(CacheLayer[AscendSFAMetadata]):
         self._ops = ops
         is_c8 = self.spec.format.quantised
         self._attention = SPARSE_ATTENTION_C8 if is_c8 else SPARSE_ATTENTION
-        self._partial_attention = PARTIAL_ATTENTION_C8 if is_c8 else PARTIAL_ATTENTION
+        self._top_k = layer.model.top_k
         self.num_heads = num_heads
         self._scale = scale
 
@@ -63,7 +64,9 @@ class AttentionLayer(CacheLayer[AscendSFAMetadata]):
         """What DCP allocates beyond the operators' own workspace."""
         return max(
             gather_workspace_bytes(self._layout, self.spec.format, max_context),
-            exchange_workspace_bytes(self._layout.dcp_size, max_decode_tokens, self.num_heads),
+            exchange_workspace_bytes(
+                self._layout.dcp_size, max_decode_tokens, self.num_heads, self._top_k
+            ),
         )
 
     @property
@@ -98,13 +101,14 @@ class AttentionLayer(CacheLayer[AscendSFAMetadata]):
         if self._layout.dcp_size == 1:
             return attend(latent, rope, self.kv_cache, picks, step.batch, self._scale)
         if not step.gathers:
-            return self._attend_in_shards(latent, rope, self._shard_slots(picks, step, reused))
+            return self._attend_in_shards(latent, rope, picks, step, reused)
 
         out = latent.new_zeros(latent.shape)
         if step.num_decode_tokens:
             tokens = slice(step.num_decode_tokens)
-            slots = self._shard_slots(picks[tokens], step, reused)
-            out[tokens] = self._attend_in_shards(latent[tokens], rope[tokens], slots)
+            out[tokens] = self._attend_in_shards(
+                latent[tokens], rope[tokens], picks[tokens], step, reused
+            )
         for tokens, blocks, batch in step.gathers:
             cache = gather_cache(self._layout, self.kv_cache, blocks, get_dcp_group().all_gather)
             out[tokens] = attend(
@@ -113,27 +117,22 @@ class AttentionLayer(CacheLayer[AscendSFAMetadata]):
             del cache  # the workspace holds one gather at a time
         return out
 
-    def _shard_slots(
-        self, picks: torch.Tensor, step: AscendSFAMetadata, reused: bool
-    ) -> torch.Tensor:
-        """The picks as rows of this rank's shard. Layers with one `step` have one block table."""
-
-        def find_requests() -> torch.Tensor:
-            return request_of_tokens(step.batch.query_ends, picks.shape[0]).unsqueeze(1)
-
-        def map_picks() -> torch.Tensor:
-            requests = shared_result("requests", step, find_requests)
-            rank = get_dcp_group().rank_in_group
-            return self._layout.picked_slots(step.batch.block_table, requests, picks, rank)
-
-        if reused and self.window:
-            return map_picks()  # not shared, since a later layer may see more
-        return shared_result("shard slots", step, map_picks, renew=not reused)
-
     def _attend_in_shards(
-        self, latent: torch.Tensor, rope: torch.Tensor, slots: torch.Tensor
+        self,
+        latent: torch.Tensor,
+        rope: torch.Tensor,
+        picks: torch.Tensor,
+        step: AscendSFAMetadata,
+        reused: bool,
     ) -> torch.Tensor:
-        out, lse = self._ops[self._partial_attention](
-            *gather_heads(latent, rope), self.kv_cache, slots, self._scale
-        )
-        return merge_shards(out.to(latent.dtype), lse, self.num_heads)
+        def remembered(own_slots: Callable[[], torch.Tensor]) -> torch.Tensor:
+            """Layers with one `step` have one block table."""
+            if reused and self.window:
+                return own_slots()  # not shared, since a later layer may see more
+            return shared_result("shard slots", step, own_slots, renew=not reused)
+
+        rank = get_dcp_group().rank_in_group
+        shard = Shard(step.batch, rank, self._layout, self.num_heads, remembered)
+        query = gather_heads(latent, rope)
+        message = self._ops[ATTEND_TO_SHARD](*query, self.kv_cache, picks, shard, self._scale)
+        return self._ops[MERGE_SHARDS](exchange(message))

@@ -12,8 +12,9 @@ import torch
 class PagedBatch(NamedTuple):
     """R requests as int32 device tensors, in the form that the vendor's operators take.
 
-    Query i of a request with n queries sees its first `key_len - (n - 1 - i)` keys. Tokens at or
-    past the last end are padding, and so are requests with no keys.
+    Query i of a request with n queries sees its first `key_len - (n - 1 - i)` keys. A step's
+    padding is a request of its own, in the null block (`padding.py`). The vendor's operators leave
+    the rows of tokens past the last end unwritten.
     """
 
     query_ends: torch.Tensor  # [R], cumulative, with no leading zero

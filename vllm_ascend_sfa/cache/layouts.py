@@ -6,26 +6,10 @@ of them. The indexer cache keeps them all, as `dcp_size` consecutive blocks.
 
 from dataclasses import dataclass
 from functools import cache
-from typing import NamedTuple, Self
 
 import torch
 
 from vllm_ascend_sfa.cache.batch import keep_picks, paged_slots
-
-
-class SlotBuffers(NamedTuple):
-    """One entry for each token, so that deriving slots allocates nothing."""
-
-    slots: torch.Tensor
-    positions: torch.Tensor
-    pages: torch.Tensor
-    entries: torch.Tensor
-    unused: torch.Tensor
-
-    @classmethod
-    def empty(cls, tokens: int, device: torch.device) -> Self:
-        dtypes = *[torch.int32] * 4, torch.bool
-        return cls(*(torch.empty(tokens, dtype=dtype, device=device) for dtype in dtypes))
 
 
 @dataclass(frozen=True)
@@ -49,26 +33,6 @@ class ReplicatedLayout:
         """
         first_blocks = torch.mul(block_table, _scalar(self.dcp_size, out.device), out=scratch)
         torch.add(first_blocks.unsqueeze(-1), _count(self.dcp_size, out.device), out=out)
-
-    def slots(
-        self,
-        block_table: torch.Tensor,
-        row_starts: torch.Tensor,
-        positions: torch.Tensor,
-        buffers: SlotBuffers,
-    ) -> torch.Tensor:
-        """Cache rows of `positions`, given the scheduler's table, or -1 in the null block.
-
-        `row_starts` is each token's request times the table's width. The tables of idle and
-        warm-up steps name only the null block, so such steps store nothing.
-        """
-        slots, narrow, pages, entries, unused = buffers
-        page_size = _scalar(self.rows_per_page, slots.device)
-        torch.floor_divide(narrow.copy_(positions), page_size, out=pages)
-        torch.clamp(pages, 0, block_table.shape[1] - 1, out=entries).add_(row_starts)
-        torch.index_select(block_table.view(-1), 0, entries, out=slots)
-        torch.eq(slots, _scalar(0, slots.device), out=unused)
-        return slots.sub_(pages).mul_(page_size).add_(narrow).masked_fill_(unused, -1)
 
 
 @dataclass(frozen=True)

@@ -32,6 +32,7 @@ class OperatorShapes:
     interleave: int
     indexer_heads: int
     top_k: int
+    max_context: int
     block_size: int
     num_experts: int
     local_experts: int
@@ -61,6 +62,7 @@ class OperatorShapes:
             interleave=1,
             indexer_heads=64,
             top_k=2048,
+            max_context=163840,
             block_size=128,
             num_experts=256,
             local_experts=256,

@@ -167,15 +167,6 @@ def test_a_zero_head_of_an_fp8_query_adds_nothing_to_the_scores(on_a_950):
     assert (prepared.values.float()[:, 0] * prepared.scales[:, :1] == 0).all()
 
 
-@pytest.mark.parametrize("name", ["sparse_attention", "sparse_attention_c8"])
-def test_padding_attends_to_nothing_whatever_its_picks(name):
-    arguments = arguments_of(name)
-    arguments[3][-1] = 1
-    out = through_npu(STOCK[name], *arguments)
-    assert (out[-2:] == 0).all()
-    assert_same(out, PORTABLE[name](*arguments))
-
-
 @pytest.mark.parametrize("name", PARTIALS)
 def test_rows_without_slots_give_zero_and_minus_infinity(name):
     latent, rope, cache, slots, scale = arguments_of(name)
@@ -248,6 +239,7 @@ def test_attention_takes_a_query_that_is_stored_head_by_head(name):
     assert_close(
         through_npu(STOCK[name], *by_head, *rest),
         through_npu(STOCK[name], latent, rope, *rest),
+        equal_nan=True,
         rtol=0,
         atol=0,
     )

@@ -29,7 +29,6 @@ from vllm_ascend_sfa.device import current_device
 from vllm_ascend_sfa.indexer.metadata import AscendSFAIndexerMetadataBuilder
 from vllm_ascend_sfa.layers import register_layers
 from vllm_ascend_sfa.layers.mla import SparseMLA
-from vllm_ascend_sfa.ops.attention.merge import merge_partials
 from vllm_ascend_sfa.ops.selection import Selector
 
 CPU, NPU = torch.device("cpu"), torch.device("npu", 0)
@@ -117,13 +116,6 @@ def test_experts_for_one_choice_and_for_tiles_of_many(tokens, top_k):
     with only_on_the_ai_core():
         out = PORTABLE["run_experts"](*on_npu(arguments))
     torch.testing.assert_close(out.cpu(), PORTABLE["run_experts"](*arguments))
-
-
-def test_merging_the_shards_results():
-    outputs, lse = randn(4, 3, 2, 512, dtype=torch.bfloat16), randn(4, 3, 2)
-    with only_on_the_ai_core():
-        merged = merge_partials(*on_npu((outputs, lse)))
-    torch.testing.assert_close(merged.cpu(), (outputs * lse.softmax(0)[..., None]).sum(0))
 
 
 @pytest.mark.parametrize(("dcp_size", "interleave"), [(2, 1), (3, 16)])

@@ -5,14 +5,13 @@ import torch
 
 from tests.ut import formulas
 from tests.ut.ranks import Rank, pcp_ranks
-from tests.ut.steps import OPS, Step, poisoned_cache, randn, select_topk
+from tests.ut.steps import OPS, Step, merge_partials, poisoned_cache, randn, select_topk
 from vllm_ascend_sfa.attention.dcp_prefill import gather_cache, gather_workspace_bytes
 from vllm_ascend_sfa.cache.batch import paged_slots, request_of_tokens
 from vllm_ascend_sfa.cache.formats import indexer_format, main_format
 from vllm_ascend_sfa.cache.layouts import ShardedLayout
 from vllm_ascend_sfa.device.cpu import CpuDevice
 from vllm_ascend_sfa.ops.attention import PARTIAL_ATTENTION, SPARSE_ATTENTION
-from vllm_ascend_sfa.ops.attention.merge import merge_partials
 from vllm_ascend_sfa.ops.cache_write import write_indexer, write_main
 
 SCALE, MAX_CONTEXT = 0.07, 640

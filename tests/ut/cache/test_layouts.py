@@ -7,7 +7,7 @@ from tests.ut import formulas
 from tests.ut.data.vectors import upstream_cases
 from tests.ut.steps import int32, seeded
 from vllm_ascend_sfa.cache.batch import paged_slots, request_of_tokens
-from vllm_ascend_sfa.cache.layouts import ReplicatedLayout, ShardedLayout, SlotBuffers
+from vllm_ascend_sfa.cache.layouts import ReplicatedLayout, ShardedLayout
 
 dcp_sizes = st.sampled_from([1, 2, 3, 4, 8, 16])
 interleaves = st.sampled_from([1, 2, 16, 128])
@@ -27,10 +27,6 @@ def test_replicated_layout_of_a_small_request():
     layout, table = ReplicatedLayout(block_size=4, dcp_size=2), int32([[5, 2]])
     layout.expand_table(table, torch.empty_like(table), out := table.new_empty(1, 2, 2))
     assert out.tolist() == [[[10, 11], [4, 5]]]
-    slots = layout.slots(
-        table, int32([0] * 8), torch.arange(2, 10), SlotBuffers.empty(8, table.device)
-    )
-    assert slots.tolist() == [42, 43, 44, 45, 46, 47, 16, 17]
 
 
 @upstream_cases("topk_remap")

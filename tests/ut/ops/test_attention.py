@@ -4,10 +4,9 @@ import pytest
 import torch
 
 from tests.ut import formulas
-from tests.ut.steps import DTYPES, OPS, Step, int32, poisoned_cache, randn
+from tests.ut.steps import DTYPES, OPS, Step, int32, merge_partials, poisoned_cache, randn
 from vllm_ascend_sfa.cache.formats import main_format
 from vllm_ascend_sfa.ops.attention import PARTIAL_ATTENTION, SPARSE_ATTENTION
-from vllm_ascend_sfa.ops.attention.merge import merge_partials
 from vllm_ascend_sfa.ops.cache_write import write_main
 
 BLOCK, SCALE = 16, 0.07
@@ -81,7 +80,8 @@ def test_a_token_at_a_time_gives_the_same_attention(monkeypatch):
     ],
 )
 def test_merge_weighs_ranks_by_their_log_sum_exp(outputs, lse, merged):
-    result = merge_partials(torch.tensor(outputs).float().unsqueeze(1), torch.tensor(lse))
+    wide = torch.tensor(outputs).float().view(-1, 1, 1, 1).repeat(1, 1, 1, 512)
+    result = merge_partials(wide, torch.tensor(lse).view(-1, 1, 1))[0, 0, 0]
     assert result.item() == pytest.approx(merged, rel=1e-4)
 
 

@@ -52,7 +52,7 @@ def test_the_real_model_is_within_every_limit(chip):
         ("rope", "list"),
         ([["rope"]], "list"),
         (["rope", "select_top_k"], "no operator 'select_top_k'. Use 'select_topk'"),
-        (["?"], "Use any of .*rms_norm, "),
+        (["?"], "Use any of sparse_attention, "),
     ],
 )
 def test_a_bad_option_is_refused(make_config, value, message):

@@ -28,7 +28,7 @@ from vllm_ascend_sfa.ops.shapes import OperatorShapes
 from vllm_ascend_sfa.ops.workspace import workspace_bytes
 
 
-def _expect_query(latent: Tensor, rope: Tensor, picks: Tensor) -> None:
+def expect_query(latent: Tensor, rope: Tensor, picks: Tensor) -> None:
     tokens, heads, _ = latent.shape
     expect("query latent", latent, tokens, heads, LATENT_WIDTH)
     expect("query rope", rope, tokens, heads, ROPE_WIDTH, dtype=latent.dtype)
@@ -46,9 +46,10 @@ def _sparse_attention(
     """Attend with a query of latent [T, N, 512] and rope [T, N, 64] to `positions` [T, K].
 
     A row holds visible positions of its request, then -1. The cached latent is both key and
-    value. Returns [T, N, 512] in the query's dtype, with zeros for padding rows.
+    value. Returns [T, N, 512] in the query's dtype, in which a row without picks, or past
+    the last request, may hold anything.
     """
-    _expect_query(latent, rope, positions)
+    expect_query(latent, rope, positions)
     expect_batch(batch)
 
 
@@ -60,7 +61,7 @@ def _partial_attention(
     Returns the output [T, N, 512] and the log-sum-exp [T, N] of the scaled logits, both fp32.
     A row with no slot gives zeros and minus infinity.
     """
-    _expect_query(latent, rope, slots)
+    expect_query(latent, rope, slots)
 
 
 def _head_limit(quantity: str, heads: int, chip: str, c8: bool) -> Limit:
@@ -75,7 +76,7 @@ def _own_heads(shapes: OperatorShapes, chip: str) -> Iterator[Limit]:
     yield _head_limit("the head count of a rank", shapes.heads, chip, c8=bool(shapes.c8))
 
 
-def _gathered_heads(shapes: OperatorShapes, chip: str) -> Iterator[Limit]:
+def gathered_heads(shapes: OperatorShapes, chip: str) -> Iterator[Limit]:
     """Both kinds of cache end in the float operator."""
     heads = shapes.dcp_heads or shapes.heads
     yield _head_limit("the head count of a DCP group", heads, chip, c8=False)
@@ -86,13 +87,13 @@ def _paged_doubt(shapes: OperatorShapes) -> str | None:
     return "window" if shapes.windowed else fp8_doubt(shapes)
 
 
-def _lse_doubt(shapes: OperatorShapes) -> str:
+def lse_doubt(shapes: OperatorShapes) -> str:
     """The vendor documents this output for training only."""
     return "log-sum-exp"
 
 
 _PAGED = sixteen_bits, fp8_on_950, paged, _own_heads
-_FLAT = sixteen_bits, fp8_on_950, _gathered_heads
+_FLAT = sixteen_bits, fp8_on_950, gathered_heads
 _PORTABLE_SPARSE = Portable(portable.sparse_attention, workspace=workspace_bytes)
 _PORTABLE_PARTIAL = Portable(portable.partial_attention, workspace=workspace_bytes)
 
@@ -115,7 +116,7 @@ SPARSE_ATTENTION_C8 = Operator(
 PARTIAL_ATTENTION = Operator(
     "partial_attention",
     _partial_attention,
-    (Vendor(vendor.partial_attention, limits=_FLAT, doubt=_lse_doubt), _PORTABLE_PARTIAL),
+    (Vendor(vendor.partial_attention, limits=_FLAT, doubt=lse_doubt), _PORTABLE_PARTIAL),
     cases.partial_attention,
     used=lambda shapes: shapes.dcp_heads and not shapes.main_c8,
 )
@@ -124,7 +125,7 @@ PARTIAL_ATTENTION_C8 = Operator(
     _partial_attention,
     (
         Vendor(
-            vendor.partial_attention_c8, limits=_FLAT, doubt=_lse_doubt, workspace=workspace_bytes
+            vendor.partial_attention_c8, limits=_FLAT, doubt=lse_doubt, workspace=workspace_bytes
         ),
         _PORTABLE_PARTIAL,
     ),

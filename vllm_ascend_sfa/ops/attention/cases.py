@@ -9,23 +9,25 @@ from vllm_ascend_sfa.ops.quantise import (
     pack_main_rows,
 )
 
-_LSE_ERROR = 2e-3
+LSE_ERROR = 2e-3
 
 
 def sparse_attention(inputs: Inputs) -> list[ProbeCase]:
     positions, *batch = inputs.placed(inputs.host_picks()[1], *inputs.host_batch())
-    arguments = _attention_inputs(inputs, inputs.shapes.heads)
-    return [ProbeCase((*arguments, positions, PagedBatch(*batch), 0.07), (HALF_ERROR,))]
+    arguments = attention_inputs(inputs, inputs.shapes.heads)
+    # The last two tokens have no keys.
+    call = *arguments, positions, PagedBatch(*batch), 0.07
+    return [ProbeCase(call, (HALF_ERROR,), lambda out: (out[:-2],))]
 
 
 def partial_attention(inputs: Inputs) -> list[ProbeCase]:
     shapes = inputs.shapes
     slots = paged_slots(inputs.host_batch().block_table, shapes.block_size, *inputs.host_picks())
-    arguments = _attention_inputs(inputs, shapes.dcp_heads or shapes.heads)
-    return [ProbeCase((*arguments, *inputs.placed(slots), 0.07), (HALF_ERROR, _LSE_ERROR))]
+    arguments = attention_inputs(inputs, shapes.dcp_heads or shapes.heads)
+    return [ProbeCase((*arguments, *inputs.placed(slots), 0.07), (HALF_ERROR, LSE_ERROR))]
 
 
-def _attention_inputs(inputs: Inputs, heads: int) -> tuple[Tensor, Tensor, Planes]:
+def attention_inputs(inputs: Inputs, heads: int) -> tuple[Tensor, Tensor, Planes]:
     rows = inputs.blocks * inputs.shapes.block_size
     latent, rope = (inputs.host_normal(rows, width) for width in (LATENT_WIDTH, ROPE_WIDTH))
     planes = (

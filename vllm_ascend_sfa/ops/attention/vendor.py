@@ -8,12 +8,11 @@ from torch import Tensor
 from vllm_ascend_sfa.cache.batch import PagedBatch
 from vllm_ascend_sfa.cache.formats import LATENT_WIDTH, QUANT_TILE, ROPE_WIDTH, Planes, take_rows
 from vllm_ascend_sfa.ops.attention.query import packed_query
-from vllm_ascend_sfa.ops.padding import past_last_request
 from vllm_ascend_sfa.ops.quantise import unpack_main_rows
 from vllm_ascend_sfa.ops.workspace import tile_elements
 
-_UNMASKED, _CAUSAL = 0, 3
-_ABSORBED_MLA = 2
+UNMASKED, CAUSAL = 0, 3
+ABSORBED_MLA = 2
 _SCALE_PER_TILE = 2
 _SCALES_INSIDE_ROW = 1
 
@@ -34,7 +33,7 @@ def sparse_attention(
         key_rope=key_rope,
         **_paged_arguments(batch),
     )
-    return _clear_padding(out, positions, batch)
+    return out
 
 
 def sparse_attention_c8(
@@ -43,7 +42,7 @@ def sparse_attention_c8(
     if not latent.numel():
         return torch.empty_like(latent)
     rows = cache[0].unsqueeze(2)
-    out = torch.ops.npu.npu_kv_quant_sparse_flash_attention(
+    return torch.ops.npu.npu_kv_quant_sparse_flash_attention(
         packed_query(latent, rope),
         rows,
         rows,
@@ -56,7 +55,6 @@ def sparse_attention_c8(
         rope_head_dim=ROPE_WIDTH,
         **_paged_arguments(batch),
     )
-    return _clear_padding(out, positions, batch)
 
 
 def partial_attention(
@@ -96,14 +94,9 @@ def _paged_arguments(batch: PagedBatch) -> dict[str, Any]:
         "sparse_block_size": 1,
         "layout_query": "TND",
         "layout_kv": "PA_BSND",
-        "sparse_mode": _CAUSAL,
-        "attention_mode": _ABSORBED_MLA,
+        "sparse_mode": CAUSAL,
+        "attention_mode": ABSORBED_MLA,
     }
-
-
-def _clear_padding(out: Tensor, positions: Tensor, batch: PagedBatch) -> Tensor:
-    padding = past_last_request(batch, out.shape[0]) | (positions[:, 0] < 0)
-    return out.masked_fill_(padding[:, None, None], 0.0)
 
 
 def _attend_to_rows(
@@ -124,8 +117,8 @@ def _attend_to_rows(
         sparse_block_size=1,
         layout_query="TND",
         layout_kv="TND",
-        sparse_mode=_UNMASKED,
-        attention_mode=_ABSORBED_MLA,
+        sparse_mode=UNMASKED,
+        attention_mode=ABSORBED_MLA,
         return_softmax_lse=True,
     )
     return out, total.log_().add_(largest).squeeze(0)

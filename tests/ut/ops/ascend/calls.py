@@ -22,6 +22,7 @@ SMALL = replace(
     dcp_size=2,
     indexer_heads=8,
     top_k=24,
+    max_context=2048,
     block_size=16,
     num_experts=16,
     local_experts=16,
