@@ -55,6 +55,7 @@ from vllm_ascend_sfa.runner.sampling import (
     penalties,
     prompt_logprobs,
     rejection,
+    scored_rows,
     thinking_budget,
     truncation,
 )
@@ -73,7 +74,7 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "input_batch.post_update": request_state.post_update,
     "input_batch.post_update_num_computed_tokens": request_state.post_update_num_computed_tokens,
     "metrics.logits.get_num_nans": logits_reports.get_num_nans,
-    "sample.gumbel.apply_temperature": draw.apply_temperature,
+    "sample.greedy_argmax.greedy_argmax": draw.likeliest,
     "sample.gumbel.gumbel_sample": draw.gumbel_sample,
     "sample.logprob.compute_token_logprobs": logprobs.compute_token_logprobs,
     "sample.logprob.compute_topk_scores": logprobs.compute_topk_scores,
@@ -105,7 +106,8 @@ METHODS: dict[str, Callable[..., Any]] = {
     f"{_PROMPT_WORKER}.compute_prompt_token_id_logprobs": (
         prompt_logprobs.compute_prompt_token_id_logprobs
     ),
-    "sample.sampler.Sampler._sample_random": draw.sample_tokens,
+    "sample.sampler.Sampler.sample": draw.sample,
+    "sample.states.SamplingStates.apply_temperature": draw.apply_temperature,
     "sample.states.SamplingStates.apply_top_k_top_p": truncation.apply_top_k_top_p,
     "sample.thinking_budget.ThinkingBudgetState.apply": thinking_budget.apply_thinking_budget,
     "sample.thinking_budget.ThinkingBudgetState.apply_staged_writes": (
@@ -116,6 +118,7 @@ METHODS: dict[str, Callable[..., Any]] = {
 
 EXTENSIONS: dict[str, Callable[..., Any]] = {
     "model_runner.GPUModelRunner.prepare_inputs": extensions.prepare_inputs,
+    "model_runner.GPUModelRunner.sample": scored_rows.sample_from_views,
     "pcp_manager.PCPManager.partition_batch": extensions.partition_batch,
     f"{_PROMPT_WORKER}.__init__": extensions.init_prompt_logprobs,
     "states.RequestState.__init__": extensions.init_request_state,

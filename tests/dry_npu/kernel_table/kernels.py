@@ -320,6 +320,7 @@ FUSED = (
         "halves", by=each),
     Row("RotaryPositionEmbedding{,V2}",
         definition("ops-transformer/posembedding/rotary_position_embedding"), "floats", by=each),
+    Row("TopKTopPSampleV2", definition("ops-nn/index/top_k_top_p_sample_v2"), "floats"),
     Row("ApplyTopKTopP", index("apply_top_k_top_p_with_sorted/aclnn_apply_top_k_top_p"), "floats"),
 )
 

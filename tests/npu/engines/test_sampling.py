@@ -13,4 +13,4 @@ def llm(checkpoint):
     with engine(checkpoint(mtp=True), **REASONING, **drafts) as running:
         yield running
         (launched,) = running.collective_rpc("launched_kernels")
-        assert {"Sort", "InplaceLog1p"} <= set(launched)
+        assert {"TopKTopPSampleV2", "ascendc:race_tokens", "ascendc:accept_drafts"} <= set(launched)

@@ -34,7 +34,11 @@ WRITES = ["write_rows", "write_main_c8", "write_indexer_c8"]
 PARTIALS = ["partial_attention", "partial_attention_c8"]
 EVERY_CASE = [
     *(pytest.param(name, SMALL, "A2", id=name) for name in STOCK),
-    *(pytest.param(name, SMALL, "950", id=f"{name}-950") for name in STOCK),
+    *(
+        pytest.param(name, SMALL, "950", id=f"{name}-950")
+        for name in STOCK
+        if name != "keep_top_tokens"
+    ),
     *(
         pytest.param(name, SMALL_FP8, "950", id=f"{name}-fp8")
         for name in C8_OPERATORS

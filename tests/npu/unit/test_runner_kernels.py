@@ -29,10 +29,10 @@ from tests.ut.runner.replacements.cases import (
     scenario_for,
 )
 from tests.ut.runner.replacements.scenario import VOCAB_SIZE, Scenario, int32
+from vllm_ascend_sfa.ops.sampling.noise import acceptance_noise, gumbel_noise
 from vllm_ascend_sfa.runner import extensions
 from vllm_ascend_sfa.runner.replacements import register_runner_kernels
 from vllm_ascend_sfa.runner.sampling.bit_sets import pack_bits
-from vllm_ascend_sfa.runner.sampling.noise import acceptance_noise, gumbel_noise
 
 NPU = torch.device("npu")
 SHARED_FIELDS = {"cpu", "np"}  # Two views of one host buffer, which both calls fill alike.

@@ -5,7 +5,7 @@ from torch import Tensor
 from vllm.v1.worker.gpu.sample.bad_words import BadWordsState
 from vllm.v1.worker.gpu.sample.logits_processor import LogitsContext
 
-from vllm_ascend_sfa.runner.indexing import arange_like, ban_tokens
+from vllm_ascend_sfa.ops.indexing import arange_like, ban_tokens
 from vllm_ascend_sfa.runner.sampling.history import preceding_tokens
 
 

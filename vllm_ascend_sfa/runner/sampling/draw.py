@@ -4,46 +4,69 @@ import numpy as np
 import torch
 from torch import Tensor
 from vllm.v1.worker.gpu.sample.sampler import Sampler
+from vllm.v1.worker.gpu.sample.states import SamplingStates
 
-from vllm_ascend_sfa.runner.indexing import arange_like
-from vllm_ascend_sfa.runner.sampling.noise import gumbel_noise
-from vllm_ascend_sfa.runner.sampling.truncation import keep_top_tokens
+from vllm_ascend_sfa.ops.indexing import arange_like, take
+from vllm_ascend_sfa.ops.sampling import DRAW_TOKENS
+from vllm_ascend_sfa.runner.operators import step_operators
 
 # Keeps a draft's noise apart from the noise that the target draws at the same position. vLLM adds
 # it, but no position has this bit, and CANN may round a scalar this large before it adds it.
 _DRAFT_POSITION_OFFSET = 1 << 30
 
 
-def apply_temperature(logits: Tensor, expanded_idx_mapping: Tensor, temperature: Tensor) -> None:
-    logits.div_(temperature_divisor(temperature[expanded_idx_mapping]))
+def apply_temperature(
+    states: SamplingStates, logits: Tensor, expanded_idx_mapping: Tensor, idx_mapping_np: np.ndarray
+) -> None:
+    on_host = states.temperature.np[idx_mapping_np]
+    if ((on_host == 0) | (on_host == 1)).all():
+        return
+    temperature = take(states.temperature.gpu, expanded_idx_mapping)
+    logits.div_(temperature.unsqueeze(1) if on_host.all() else temperature_divisor(temperature))
 
 
-def sample_tokens(
+def sample(
     sampler: Sampler,
-    processed_logits: Tensor,
+    logits: Tensor,
     expanded_idx_mapping: Tensor,
+    idx_mapping: Tensor,
     idx_mapping_np: np.ndarray,
     pos: Tensor,
-    top_k: Tensor | None,
-    top_p: Tensor | None,
-    has_topp_only_rows: bool,
-    use_fused_sampler: bool,
+    input_ids: Tensor,
+    expanded_local_pos: Tensor,
+    seq_lens_upper_bound_np: np.ndarray,
+    return_logprobs: bool = False,
 ) -> tuple[Tensor, Tensor]:
-    states = sampler.sampling_states
-    keep_top_tokens(states, processed_logits, idx_mapping_np, top_k, top_p)
-    if not states.temperature.np[idx_mapping_np].any():
-        return processed_logits.argmax(dim=-1), processed_logits
-    sampled = gumbel_sample(
-        processed_logits,
+    """Returns each row's token and the processed logits."""
+    logits = sampler.apply_sampling_params(
+        logits,
         expanded_idx_mapping,
-        states.temperature.gpu,
-        states.seeds.gpu,
+        idx_mapping,
+        idx_mapping_np,
         pos,
-        apply_temperature=False,
-        is_drafting=False,
-        use_fp64=sampler.use_fp64_gumbel,
+        input_ids,
+        expanded_local_pos,
+        seq_lens_upper_bound_np,
     )
-    return sampled, processed_logits
+    if is_greedy(sampler, idx_mapping_np):
+        return likeliest(logits), logits
+    return draw(sampler, logits, expanded_idx_mapping, pos), logits
+
+
+def is_greedy(sampler: Sampler, idx_mapping_np: np.ndarray) -> bool:
+    return not sampler.sampling_states.temperature.np[idx_mapping_np].any()
+
+
+def likeliest(logits: Tensor) -> Tensor:
+    """vLLM's greedy drafts first pass over the logits to skip NaN. Any token will do there."""
+    return logits.argmax(dim=-1)
+
+
+def draw(sampler: Sampler, logits: Tensor, reqs: Tensor, pos: Tensor) -> Tensor:
+    states = sampler.sampling_states
+    return step_operators()[DRAW_TOKENS](
+        logits, reqs, pos, states.temperature.gpu, states.seeds.gpu, sampler.use_fp64_gumbel
+    )
 
 
 def gumbel_sample(
@@ -83,12 +106,14 @@ def gumbel_sample(
         logits = logits / temperature_divisor(row_temperature)
     if is_drafting:
         pos = pos | _DRAFT_POSITION_OFFSET
-    noise = gumbel_noise(seeds, pos[: len(reqs)], logits.shape[1], use_fp64)
-    return noise.mul_((row_temperature != 0).unsqueeze(1)).add_(logits).argmax(dim=-1)
+    entries = arange_like(len(reqs), seeds)
+    return step_operators()[DRAW_TOKENS](
+        logits, entries, pos[: len(reqs)], row_temperature, seeds, use_fp64
+    )
 
 
 def temperature_divisor(temperature: Tensor) -> Tensor:
-    return temperature.masked_fill(temperature == 0, 1).unsqueeze(1)
+    return (temperature + (temperature == 0)).unsqueeze(1)
 
 
 def _cache_logits(cache: Tensor, rows: Tensor, steps: Tensor, logits: Tensor) -> None:

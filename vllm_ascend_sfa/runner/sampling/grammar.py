@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from vllm_ascend_sfa.runner.indexing import take
+from vllm_ascend_sfa.ops.indexing import take
 from vllm_ascend_sfa.runner.sampling.bit_sets import unpack_bits
 
 

@@ -12,8 +12,8 @@ from torch import Tensor
 from vllm.utils.torch_utils import async_tensor_h2d
 from vllm.v1.worker.gpu.sample.logits_processor import LogitsContext
 
+from vllm_ascend_sfa.ops.indexing import arange_like, take_cells
 from vllm_ascend_sfa.ops.workspace import tile_elements
-from vllm_ascend_sfa.runner.indexing import arange_like, take_cells
 
 NO_TOKEN = -1
 

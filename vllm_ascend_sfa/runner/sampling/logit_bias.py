@@ -6,7 +6,7 @@ from vllm.v1.worker.gpu.buffer_utils import StagedWriteTensor, UvaBackedTensor
 from vllm.v1.worker.gpu.sample.logit_bias import LogitBiasState
 from vllm.v1.worker.gpu.sample.logits_processor import LogitsContext
 
-from vllm_ascend_sfa.runner.indexing import arange_like, ban_tokens
+from vllm_ascend_sfa.ops.indexing import arange_like, ban_tokens
 
 
 def apply_logit_bias(state: LogitBiasState, logits: Tensor, ctx: LogitsContext) -> Tensor:

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from vllm.v1.worker.gpu.sample.output import MAX_COMPACT_SUPPORT
 
-from vllm_ascend_sfa.runner.indexing import arange_like
+from vllm_ascend_sfa.ops.indexing import arange_like
 from vllm_ascend_sfa.runner.sampling.bit_sets import pack_bits
 
 

@@ -5,8 +5,8 @@ from torch import Tensor
 from vllm.v1.outputs import LogprobsTensors
 from vllm.v1.worker.gpu.sample.logprob import LogprobTokenIdsState
 
-from vllm_ascend_sfa.runner.indexing import arange_like
-from vllm_ascend_sfa.runner.sampling.tiles import ORDERED_VALUE_BYTES, row_tiles
+from vllm_ascend_sfa.ops.indexing import arange_like
+from vllm_ascend_sfa.ops.sampling.tiles import ORDERED_VALUE_BYTES, row_tiles
 
 # The memory profile asks for five logprobs. Up to this many take little beside the logits.
 _MOST_UNTILED_LOGPROBS = 1024
@@ -32,7 +32,7 @@ def compute_topk_scores(
 ) -> LogprobsTensors:
     """Score the sampled token, then the request's `logprob_token_ids` or else the likeliest."""
 
-    def score(rows: slice) -> tuple[Tensor, ...]:
+    def score(rows: slice) -> tuple[Tensor, Tensor, Tensor]:
         requested = None
         if max_per_req_token_ids > 0:
             assert logprob_token_ids_state is not None and expanded_idx_mapping is not None
@@ -53,12 +53,9 @@ def compute_topk_scores(
             for whole, part in zip(results, score(rows), strict=True):
                 whole[rows] = part
 
-    on_device = isinstance(cu_num_logits, Tensor)
-    return LogprobsTensors(
-        *results,
-        cu_num_generated_tokens=None if on_device else cu_num_logits,
-        cu_num_generated_tokens_tensor=cu_num_logits if on_device else None,
-    )
+    if isinstance(cu_num_logits, Tensor):
+        return LogprobsTensors(*results, cu_num_generated_tokens_tensor=cu_num_logits)
+    return LogprobsTensors(*results, cu_num_generated_tokens=cu_num_logits)
 
 
 def scoring_bytes(vocab_size: int, num_scores: int) -> int:
@@ -72,7 +69,7 @@ def _score(
     sampled_token_ids: Tensor,
     requested: tuple[LogprobTokenIdsState, Tensor, int] | None,
     logits_mode: bool,
-) -> tuple[Tensor, ...]:
+) -> tuple[Tensor, Tensor, Tensor]:
     token_ids = sampled = sampled_token_ids.unsqueeze(1)
     if num_logprobs > 0:
         likeliest = logits.topk(min(num_logprobs, logits.shape[1]), dim=1).indices

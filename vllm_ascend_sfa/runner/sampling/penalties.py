@@ -5,7 +5,7 @@ from torch import Tensor
 from vllm.v1.worker.gpu.sample.logits_processor import LogitsContext
 from vllm.v1.worker.gpu.sample.penalties import PenaltiesState
 
-from vllm_ascend_sfa.runner.indexing import arange_like, take
+from vllm_ascend_sfa.ops.indexing import arange_like, take
 from vllm_ascend_sfa.runner.sampling.bit_sets import pack_bits, unpack_bits
 from vllm_ascend_sfa.runner.sampling.history import draft_tokens, max_num_drafts, whole_histories
 

@@ -16,12 +16,12 @@ from vllm.v1.outputs import LogprobsTensors
 from vllm.v1.worker.gpu.input_batch import InputBatch
 from vllm.v1.worker.gpu.sample.prompt_logprob import PromptLogprobsWorker
 
+from vllm_ascend_sfa.ops.sampling.tiles import row_tiles
 from vllm_ascend_sfa.runner.sampling.logprobs import (
     compute_token_logprobs,
     compute_topk_scores,
     scoring_bytes,
 )
-from vllm_ascend_sfa.runner.sampling.tiles import row_tiles
 
 LogitsFn = Callable[[Tensor], Tensor]
 

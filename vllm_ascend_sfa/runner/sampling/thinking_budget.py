@@ -9,7 +9,7 @@ from torch import Tensor
 from vllm.v1.worker.gpu.sample.logits_processor import LogitsContext
 from vllm.v1.worker.gpu.sample.thinking_budget import ThinkingBudgetState
 
-from vllm_ascend_sfa.runner.indexing import arange_like
+from vllm_ascend_sfa.ops.indexing import arange_like
 from vllm_ascend_sfa.runner.sampling.history import NO_TOKEN, preceding_tokens, whole_histories
 
 _NOT_FOUND = -1

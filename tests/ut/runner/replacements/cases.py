@@ -366,11 +366,17 @@ def per_request(s, values):
     return torch.tensor(np.resize(values, s.max_reqs), dtype=torch.float32)
 
 
-@case("sample.gumbel.apply_temperature", 2)
+@case("sample.states.SamplingStates.apply_temperature", 3)
 def apply_temperature(s, call):
-    logits = s.logits()
-    call(logits, s.context().expanded_idx_mapping, per_request(s, [0, 0.3, 1, 1.7]))
+    values = [[0, 1], [0.3, 1], [0, 0.3, 1, 1.7]][s.seed]
+    states, logits = s.sampler([{"temperature": t} for t in values]).sampling_states, s.logits()
+    call(states, logits, s.context().expanded_idx_mapping, s.idx_mapping_np)
     return logits
+
+
+@case("sample.greedy_argmax.greedy_argmax", 1)
+def greedy_argmax(s, call):
+    return call(s.logits().round())
 
 
 @case("sample.min_p.apply_min_p", 2)
@@ -424,16 +430,16 @@ def gumbel_sample(s, call):
     return call(logits, reqs, temperature, seeds, positions, s.seed != 1, drafting, **extras), cache
 
 
-@case("sample.sampler.Sampler._sample_random", 3)
+@case("sample.sampler.Sampler.sample", 3)
 def sample_tokens(s, call):
     options = [[{"temperature": 0}], TRUNCATIONS[1], [{}, {"temperature": 0}]][s.seed]
     sampler, ctx = s.sampler(options, use_fp64_gumbel=s.seed == 2), s.context()
-    reqs = ctx.expanded_idx_mapping
-    cuts = sampler.sampling_states.get_top_k_top_p(reqs, s.idx_mapping_np, VOCAB_SIZE)
     logits = s.logits().round()
     if s.seed != 1:
         logits[0] = -torch.inf  # Options that contradict each other leave no token.
-    return call(sampler, logits, reqs, s.idx_mapping_np, ctx.pos, *cuts, False)
+    reqs = ctx.expanded_idx_mapping, s.idx_mapping, s.idx_mapping_np
+    rows = ctx.pos, ctx.input_ids, ctx.expanded_local_pos, ctx.seq_lens_upper_bound_np
+    return call(sampler, logits, *reqs, *rows)
 
 
 # Logprobs and reports
@@ -672,6 +678,7 @@ def flatten_sampled(s, call):
 
 @case(VERIFY, 3)
 def verify_drafts(s, call):
+    """At a temperature, greedy drafts get other draws than vLLM's: see test_speculation.py."""
     mixed = [{"temperature": 0.7}, {}, {"temperature": 1.4}, {"temperature": 0}, {}]
     options = [[{"temperature": 0}], mixed, mixed][s.seed]
     sampler = s.sampler(options, use_fp64_gumbel=s.seed == 1)
@@ -683,7 +690,7 @@ def verify_drafts(s, call):
     processed, sampled, num_sampled = call(
         rejection_sampler(sampler, s.num_steps),
         logits,
-        similar_draft_logits(s, logits, ctx) if s.seed == 2 else None,
+        similar_draft_logits(s, logits, ctx) if s.seed else None,
         ctx.input_ids,
         ctx.pos,
         s.cu_num_logits,
@@ -707,7 +714,7 @@ def whole_rejection_sampler(s, call):
     sampler = s.sampler(options, logprobs_mode=["raw_logprobs", "processed_logprobs"][s.seed])
     batch = s.batch()
     logits = plausible_logits(s, batch.input_ids[batch.logits_indices])
-    cache = similar_draft_logits(s, logits, batch) if s.seed else None
+    cache = similar_draft_logits(s, logits, batch)
     logits[2::5, 1::2] = -torch.inf  # A grammar, which the draft knows nothing of.
     output = call(rejection_sampler(sampler, s.num_steps), logits, batch, cache)
     tokens = emitted(output.sampled_token_ids, output.num_sampled)

@@ -36,7 +36,7 @@ UNREACHED = {
     "sample/watermark.py": "watermarking is refused",
     "sample/batch_shard.py": "batch-sharded sampling is refused",
     "sample/trace_replay.py": "trace replay is refused",
-    "sample/greedy_argmax.py": "vLLM itself uses torch off CUDA and XPU",
+    "sample/greedy_argmax.py": "vLLM launches them only on CUDA and XPU",
     "model_states": "Mamba layers and prompt embeddings are refused",
     "cp_utils.py": "the lengths of a DCP shard are skipped",
     "mm": "multimodal models are refused",
@@ -56,7 +56,7 @@ def test_options_that_leave_no_token_give_token_0_in_vllm_too(interpreted):
     """Such as `allowed_token_ids` of nothing but a stop token, with `min_tokens`."""
     results = interpreted["vllm"][0]
     assert results["sample.logit_bias.LogitBiasState.apply"][0][4].isneginf().all()
-    for tokens, logits in results["sample.sampler.Sampler._sample_random"][::2]:
+    for tokens, logits in results["sample.sampler.Sampler.sample"][::2]:
         assert logits[0].isneginf().all() and tokens[0] == 0
 
 

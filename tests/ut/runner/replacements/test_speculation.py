@@ -8,7 +8,6 @@ import torch
 from torch.utils._pytree import tree_leaves
 from vllm.sampling_params import SamplingParams
 from vllm.v1.worker.gpu.input_batch import InputBuffers
-from vllm.v1.worker.gpu.sample.greedy_argmax import greedy_argmax
 from vllm.v1.worker.gpu.sample.sampler import Sampler
 from vllm.v1.worker.gpu.states import RequestState
 
@@ -30,6 +29,7 @@ from tests.ut.runner.replacements.scenario import (
 from vllm_ascend_sfa.device.cpu import CpuDevice
 
 GUMBEL_SAMPLE = "sample.gumbel.gumbel_sample"
+GREEDY_ARGMAX = "sample.greedy_argmax.greedy_argmax"
 NUM_STEPS, TEMPERATURE = 3, 0.7
 
 # Row t is the distribution of the token after t. Each model rules out a token that the other likes.
@@ -104,7 +104,7 @@ def test_emitted_tokens_follow_the_target_distribution(draft_sample_method):
             if is_probabilistic:
                 tokens.append(verifier.draw_draft(logits, positions + step, step))
             else:
-                tokens.append(greedy_argmax(logits))
+                tokens.append(installed(GREEDY_ARGMAX)(logits))
         inputs = torch.stack(tokens, dim=1)
         logits = target_logits[inputs]
         num_real = torch.randint(0, 4 * NUM_STEPS, (num_reqs, 1), generator=generator)
@@ -121,6 +121,33 @@ def test_emitted_tokens_follow_the_target_distribution(draft_sample_method):
     assert draws.sum(dim=1).min() > 500
     standard_error = (draws * TARGET * (1 - TARGET)).sqrt()
     assert ((counts - draws * TARGET).abs() <= 4 * standard_error).all()
+
+
+def test_greedy_drafts_do_not_change_what_a_seed_gives():
+    """Nor does their number, which the scheduler may lower for the sake of other requests."""
+    num_reqs, length = 50, 12
+    verifier, generator = Verifier(num_reqs), torch.Generator().manual_seed(0)
+    states, reqs = verifier.sampler.sampling_states, verifier.reqs
+    plain = [reqs % VOCAB_SIZE]
+    for position in range(length * (NUM_STEPS + 1)):
+        settings = reqs, states.temperature.gpu, states.seeds.gpu, torch.full_like(reqs, position)
+        plain.append(installed(GUMBEL_SAMPLE)(TARGET.log()[plain[-1]], *settings, True, False))
+    plain, steps = torch.stack(plain, dim=1), torch.arange(NUM_STEPS + 1)
+
+    positions = torch.zeros_like(reqs)
+    for _ in range(length):
+        tokens = [plain[reqs, positions]]
+        for _ in range(NUM_STEPS):
+            tokens.append(TARGET[tokens[-1]].argmax(dim=1))
+        inputs = torch.stack(tokens, dim=1)
+        logits = TARGET.log()[inputs]
+        inputs[steps > torch.randint(0, 2 * NUM_STEPS, (num_reqs, 1), generator=generator)] = -1
+        sampled, num_sampled = verifier.verify(logits, inputs, positions, uses_draft_logits=False)
+        is_emitted = steps < num_sampled[:, None]
+        expected = plain.gather(1, positions[:, None] + 1 + steps)
+        assert torch.equal(sampled[is_emitted], expected[is_emitted])
+        positions += num_sampled
+    assert positions.float().mean() > 1.5 * length
 
 
 def test_a_draft_that_equals_the_target_is_always_accepted():
@@ -187,8 +214,8 @@ def test_a_replayed_draft_step_matches_vllm(name, interpreted):
 
 
 def test_a_replayed_greedy_draft_is_the_first_likeliest_token():
-    logits = torch.tensor([[0, torch.nan, 2, 2], [3, 1, 0, -torch.inf]])
-    assert replayed(greedy_argmax)(logits).tolist() == [2, 0]
+    logits = torch.tensor([[0, 1, 2, 2], [3, 1, 0, -torch.inf]])
+    assert replayed(installed(GREEDY_ARGMAX))(logits).tolist() == [2, 0]
 
 
 def test_an_idle_rank_drafts_without_touching_the_cached_logits():

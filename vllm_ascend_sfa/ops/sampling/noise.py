@@ -73,7 +73,7 @@ def _hash(
     state = _advance(_rotate_left(words[:, 2] ^ state, 13))
 
     # Rotation distributes over XOR, so it is done before rows and tokens are crossed.
-    tokens = _rotated_tokens(vocab_size, seeds.device)
+    tokens = rotated_tokens(vocab_size, seeds.device)
     state = _advance(_rotate_left(state, 13).unsqueeze(1) ^ tokens)
 
     state ^= _HASHED_BYTES
@@ -87,7 +87,7 @@ def _hash(
 
 
 @functools.cache
-def _rotated_tokens(vocab_size: int, device: torch.device) -> Tensor:
+def rotated_tokens(vocab_size: int, device: torch.device) -> Tensor:
     """What each token id adds to a hash."""
     words: np.ndarray = np.arange(vocab_size, dtype=np.uint32)
     for factor, places in zip(_SCRAMBLE_FACTORS, (15, 13), strict=True):
