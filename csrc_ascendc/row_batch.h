@@ -1,7 +1,7 @@
 // Collects a core's tokens into batches and merges their copies.
 #pragma once
 
-#include "vector_helpers.h"
+#include "row_io.h"
 
 namespace ascend_sfa {
 
@@ -39,9 +39,8 @@ class RowBatch {
   }
 
   // Copies the batch's rows of a [tokens, width] input. Evenly spaced tokens take one copy.
-  __aicore__ inline void load(const LocalTensor<uint16_t>& dst, const GlobalTensor<uint16_t>& src,
+  __aicore__ inline void load(const LocalTensor<uint16_t>& dst, const GlobalRows<uint16_t>& src,
                               uint32_t width) const {
-    const uint32_t row_bytes = static_cast<uint32_t>(width * sizeof(uint16_t));
     for (uint32_t first = 0, end = 0; first < size_; first = end) {
       end = first + 1;
       uint32_t step = end < size_ ? tokens_[end] - tokens_[first] : 1;
@@ -51,15 +50,12 @@ class RowBatch {
       while (end < size_ && tokens_[end] - tokens_[end - 1] == step) {
         ++end;
       }
-      const DataCopyExtParams copy(static_cast<uint16_t>(end - first), row_bytes,
-                                   (step - 1) * row_bytes, 0, 0);
-      DataCopyPad(dst[first * width], src[static_cast<uint64_t>(tokens_[first]) * width], copy,
-                  DataCopyPadExtParams<uint16_t>());
+      src.read(dst[first * width], tokens_[first], end - first, step);
     }
   }
 
  private:
-  // Keeps a copy's stride, in bytes, within its 32 bits.
+  // With rows up to 2^20 elements apart, this keeps a copy's stride within its 32 bits.
   static constexpr uint32_t kMaxTokenStep = 1024;
 
   __aicore__ inline bool continues_run(uint32_t row) const {

@@ -43,7 +43,7 @@ class SlotScanner {
   }
 
  private:
-  static constexpr uint32_t kWindowWords = 4096;
+  static constexpr uint32_t kWindowWords = 2048;
   static constexpr uint64_t kLowWordBits = 0x5555555555555555;
 
   __aicore__ inline bool next_owned_word(uint32_t& word) {

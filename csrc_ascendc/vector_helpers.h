@@ -70,10 +70,11 @@ class SliceCopier {
   __aicore__ inline void init(TPipe& pipe) {
     pipe.InitBuffer(offsets_buffer_, kMaxCount * sizeof(uint32_t));
     offsets_ = offsets_buffer_.Get<uint32_t>();
-    for (uint32_t i = 0; i < kMaxCount; ++i) {
-      offsets_.SetValue(i, i * kElementBytes);
-    }
-    synchronize<HardEvent::S_V>(pipe);
+    const LocalTensor<int32_t> offsets = offsets_buffer_.Get<int32_t>();
+    CreateVecIndex(offsets, 0, round_up(kMaxCount, kWordsPerBlock));
+    PipeBarrier<PIPE_V>();
+    Muls(offsets, offsets, static_cast<int32_t>(kElementBytes), kMaxCount);
+    PipeBarrier<PIPE_V>();
   }
 
   // dst[0 : count] = src[first : first + count]
