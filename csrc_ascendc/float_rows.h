@@ -5,6 +5,11 @@
 
 namespace ascend_sfa {
 
+#if defined(__NPU_ARCH__) && __NPU_ARCH__ == 3510
+// The 950's default is off by up to 1 ulp and flushes subnormals.
+constexpr DivConfig kExactDivision = {DivAlgo::PRECISION_0ULP_FTZ_FALSE};
+#endif
+
 enum class Operation { kAdd, kSubtract, kMultiply, kDivide, kAnd };
 
 // Rows lie back to back. Every method leaves its result ready for the next instruction.
@@ -184,9 +189,7 @@ class FloatRows {
       And(as_bits(dst), as_bits(dst), as_bits(other), 2 * mask, repeats, strides);
     } else {
 #if defined(__NPU_ARCH__) && __NPU_ARCH__ == 3510
-      // The 950's default is off by up to 1 ulp and flushes subnormals.
-      static constexpr DivConfig kExact = {DivAlgo::PRECISION_0ULP_FTZ_FALSE};
-      Div<float, true, kExact>(dst, dst, other, mask, repeats, strides);
+      Div<float, true, kExactDivision>(dst, dst, other, mask, repeats, strides);
 #else
       Div(dst, dst, other, mask, repeats, strides);
 #endif

@@ -67,6 +67,7 @@ __aicore__ inline void wrapping_adds(const LocalTensor<int32_t>& dst,
 template <typename T, uint32_t kMaxCount>
 class SliceCopier {
  public:
+  // A barrier must come between this and the first copy.
   __aicore__ inline void init(TPipe& pipe) {
     pipe.InitBuffer(offsets_buffer_, kMaxCount * sizeof(uint32_t));
     offsets_ = offsets_buffer_.Get<uint32_t>();
@@ -74,7 +75,6 @@ class SliceCopier {
     CreateVecIndex(offsets, 0, round_up(kMaxCount, kWordsPerBlock));
     PipeBarrier<PIPE_V>();
     Muls(offsets, offsets, static_cast<int32_t>(kElementBytes), kMaxCount);
-    PipeBarrier<PIPE_V>();
   }
 
   // dst[0 : count] = src[first : first + count]

@@ -1,4 +1,4 @@
-"""Arguments for the two kernels, and the bytes that the portable operators write for them."""
+"""Arguments of the two int8 cache writes, and what the portable operators write for them."""
 
 from collections.abc import Sequence
 
@@ -8,8 +8,8 @@ from torch import Tensor
 from tests.kernels.kit import as_bytes
 from vllm_ascend_sfa.ops.cache_write import portable as cache_write
 
-INDEXER = "write_indexer_c8"
-MAIN = "write_main_c8"
+INDEXER = "store_indexer_key"
+MAIN = "store_latent"
 KERNELS = (INDEXER, MAIN)
 BLOCK_SIZE = 128
 
@@ -38,9 +38,16 @@ def make_arguments(
     return [values, slots, noise(num_slots, 128), noise(num_slots, 2).view(torch.half).flatten()]
 
 
+def plain_write(kernel: str, arguments: Sequence[Tensor]) -> list:
+    """The kernel's own arguments, for a write without a norm or a rope."""
+    if kernel == MAIN:
+        return [*arguments[:2], None, None, None, *arguments[2:], None, None, 0.0]
+    return [arguments[0], None, None, None, None, *arguments[1:], 0.0, False]
+
+
 def portable_result(kernel: str, arguments: Sequence[Tensor]) -> list[Tensor]:
     result = [tensor.clone() for tensor in arguments]
-    getattr(cache_write, kernel)(*result)
+    (cache_write.write_main_c8 if kernel == MAIN else cache_write.write_indexer_c8)(*result)
     return result
 
 

@@ -29,6 +29,7 @@ __all__ = [
     "as_bytes",
     "assert_barriers_needed",
     "assert_caught",
+    "barriers",
     "check",
     "compiled",
     "copies",
@@ -138,6 +139,14 @@ def assert_caught(faulty: HostKernel, portable, arguments, rule: str | None = No
 
 def assert_barriers_needed(name: str, *calls: Sequence, cores: int = 1) -> None:
     """Leaving out any one PipeBarrier that the calls reach must be reported as a race."""
+    needless = [
+        place for place, needed in barriers(name, *calls, cores=cores).items() if not needed
+    ]
+    assert not needless, f"no race shows without the barriers at {needless}"
+
+
+def barriers(name: str, *calls: Sequence, cores: int = 1) -> dict[str, bool]:
+    """For the "file:line" of each barrier that the calls reach, whether they race without it."""
 
     def races(arguments: Sequence) -> bool:
         try:
@@ -151,14 +160,14 @@ def assert_barriers_needed(name: str, *calls: Sequence, cores: int = 1) -> None:
     try:
         leave_out_barrier("")
         assert not any(map(races, calls))
-        places, needless = leave_out_barrier(""), []
-        for place in places:
+        needed = dict.fromkeys(leave_out_barrier(""), False)
+        assert needed, "the calls reach no barrier"
+        for place in needed:
             leave_out_barrier(place)
-            if not any(map(races, calls)):
-                needless.append(place)
+            needed[place] = any(map(races, calls))
+        return needed
     finally:
         leave_out_barrier(None)
-    assert places and not needless, f"no race shows without the barriers at {needless}"
 
 
 def _storage_bytes(tensor: Tensor) -> Tensor:

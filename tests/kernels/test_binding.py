@@ -21,6 +21,7 @@ from tests.kernels.cases import (
     differing_bytes,
     make_arguments,
     mixed_slots,
+    plain_write,
     portable_result,
 )
 from tests.kernels.host_library import host_kernel
@@ -81,7 +82,7 @@ def operator(library, kernel):
 def drain(library, kernel, arguments) -> tuple[int, int]:
     """Run the queued launches. Returns their number and the cores of the last."""
     cores = ctypes.c_uint32()
-    request = host_kernel(kernel).prepare(*arguments)
+    request = host_kernel(kernel).prepare(*plain_write(kernel, arguments))
     return library.drain_task_queue(ctypes.byref(request), ctypes.byref(cores)), cores.value
 
 
@@ -92,10 +93,10 @@ def test_the_real_torch_npu_library_exports_what_the_binding_needs(binding_objec
     assert needed <= exported
 
 
-@pytest.mark.parametrize("kernel", [MAIN])
-def test_the_declaration_becomes_the_schema(kernel, operator):
-    parameters = "Tensor latent, Tensor rope, Tensor slots, Tensor(cache!) cache"
-    assert str(operator._schema) == f"{NAMESPACE}::{kernel}({parameters}) -> ()"
+@pytest.mark.parametrize("kernel", build.declared_kernels())
+def test_every_declaration_becomes_an_operator(kernel, operator):
+    assert str(operator._schema) == f"{NAMESPACE}::{kernel}{host_kernel(kernel).schema}"
+    assert operator._schema.is_mutable
 
 
 @each_kernel
@@ -111,7 +112,7 @@ def test_one_launch_waits_in_the_task_queue(
     # As on a card, the inputs are not there yet when the operator is called.
     pending = [torch.zeros_like(tensor) for tensor in arguments]
 
-    operator.redispatch(NPU_KEY, *pending)
+    operator.redispatch(NPU_KEY, *plain_write(kernel, pending))
     for tensor, content in zip(pending, arguments, strict=True):
         tensor.copy_(content)
 
@@ -122,7 +123,7 @@ def test_one_launch_waits_in_the_task_queue(
 @each_kernel
 def test_no_tokens_no_launch(library, kernel, operator):
     arguments = make_arguments(kernel, torch.arange(0), 8)
-    operator.redispatch(NPU_KEY, *arguments)
+    operator.redispatch(NPU_KEY, *plain_write(kernel, arguments))
     assert drain(library, kernel, arguments) == (0, 0)
 
 
@@ -131,7 +132,7 @@ def test_meta_keeps_the_token_count_symbolic(kernel, operator):
     mode = FakeTensorMode(shape_env=ShapeEnv())
     arguments = [mode.from_tensor(tensor) for tensor in make_arguments(kernel, torch.arange(5), 8)]
     with mode:
-        assert operator(*arguments) is None
+        assert operator(*plain_write(kernel, arguments)) is None
     assert not arguments[0].shape[0].node.expr.is_number
 
 
@@ -161,23 +162,23 @@ def test_a_bad_argument_is_refused(kernel, operator, index, fault):
     arguments[index] = spoil(arguments[index])
 
     with pytest.raises(RuntimeError, match=message):
-        operator.redispatch(NPU_KEY, *arguments)
+        operator.redispatch(NPU_KEY, *plain_write(kernel, arguments))
     if fault != "device":
         meta = [
             torch.empty_strided(t.shape, t.stride(), dtype=t.dtype, device="meta")
             for t in arguments
         ]
         with pytest.raises(RuntimeError, match=message):
-            operator(*meta)
+            operator(*plain_write(kernel, meta))
         with pytest.raises(RuntimeError, match=message):
-            host_kernel(kernel)(*arguments)
+            host_kernel(kernel)(*plain_write(kernel, arguments))
 
 
 @pytest.mark.parametrize("kernel", [MAIN])
 def test_rope_must_have_the_latents_dtype(kernel, operator):
     latent, rope, slots, cache = make_arguments(kernel, torch.arange(5), 8, torch.bfloat16)
     with pytest.raises(RuntimeError, match="rope must have a dtype"):
-        operator.redispatch(NPU_KEY, latent, rope.half(), slots, cache)
+        operator.redispatch(NPU_KEY, *plain_write(kernel, [latent, rope.half(), slots, cache]))
 
 
 @pytest.mark.parametrize(("kernel", "index"), [(INDEXER, 2), (INDEXER, 3), (MAIN, 3)])
@@ -187,6 +188,6 @@ def test_a_cache_that_starts_inside_a_block_is_refused(kernel, operator, index):
     arguments[index] = cache.new_empty(cache.numel() + 8)[8:].view_as(cache)
 
     with pytest.raises(RuntimeError, match="32-byte boundary"):
-        operator.redispatch(NPU_KEY, *arguments)
+        operator.redispatch(NPU_KEY, *plain_write(kernel, arguments))
     with pytest.raises(RuntimeError, match="32-byte boundary"):
-        host_kernel(kernel)(*arguments)
+        host_kernel(kernel)(*plain_write(kernel, arguments))

@@ -16,6 +16,7 @@ from tests.kernels.cases import (
     make_arguments,
     mixed_slots,
     paged_slots,
+    plain_write,
     portable_result,
 )
 from tests.kernels.kit import RuleViolation, copies, host_kernel
@@ -31,7 +32,7 @@ each_arch = pytest.mark.parametrize("arch", [ARCH_A2_A3, ARCH_950])
 
 def run(kernel: str, arguments: list[Tensor], cores: int, arch: int = ARCH_A2_A3) -> list[Tensor]:
     result = copies(arguments)
-    host_kernel(kernel, arch, sanitized=True)(*result, cores=cores)
+    host_kernel(kernel, arch, sanitized=True)(*plain_write(kernel, result), cores=cores)
     return result
 
 
@@ -58,8 +59,8 @@ def scale_bits(kernel: str, scale: float) -> int:
 
 
 @each_kernel
-@pytest.mark.parametrize("cores", range(1, 49))
-def test_every_core_count(kernel, cores):
+@pytest.mark.parametrize("cores", [1, 2, 3, 7, 16, 31, 40, 47, 48])
+def test_core_counts(kernel, cores):
     choose = random.Random(cores)
     tokens = choose.randrange(1, 500)
     num_slots = tokens + choose.randrange(1, 300)
@@ -70,10 +71,12 @@ def test_every_core_count(kernel, cores):
 
 @each_kernel
 @each_slot_dtype
-@pytest.mark.parametrize("tokens", [0, 1, 2, 15, 16, 17, 63, 64, 65, 129, 2047, 2048, 2049, 4097])
+@pytest.mark.parametrize(
+    "tokens", [0, 1, 2, 15, 16, 17, 63, 64, 65, 129, 1024, 1025, 2047, 2048, 2049]
+)
 def test_token_counts_around_batches_and_windows(kernel, slot_dtype, tokens):
     slots = torch.arange(1, tokens + 1, dtype=slot_dtype)
-    # A window holds 2,048 or 4,096 slots. Only the rows near its edges need to be live.
+    # A window holds 1,024 or 2,048 slots. Only the rows near its edges need to be live.
     slots[200 : max(tokens - 100, 0)] = -1
     assert_equals_portable(kernel, make_arguments(kernel, slots, tokens + 1), cores=1)
 

@@ -11,6 +11,7 @@ from tests.kernels.cases import (
     differing_bytes,
     make_arguments,
     mixed_slots,
+    plain_write,
     portable_result,
 )
 from tests.kernels.host_library import RuleViolation, register_host_kernels
@@ -24,7 +25,7 @@ def kernel(request):
 @pytest.fixture
 def operator(kernel):
     register_host_kernels()
-    return getattr(torch.ops.ascend_sfa, kernel)
+    return lambda *tensors: getattr(torch.ops.ascend_sfa, kernel)(*plain_write(kernel, tensors))
 
 
 @pytest.mark.parametrize("tokens", [0, 1, 300])

@@ -50,6 +50,7 @@ RESULTS = {
 }  # fmt: skip
 BROKEN_RULES = {
     "Muls(k, i, 77, 128);": "overflows",
+    "Add(z, x, y, 128); Add(x, x, y, 128);": "does not wait for a read",
     "Ln(z, x, 128);": "not positive",
     "Cast(z, i, RoundMode::CAST_NONE, 128);": "rounding mode",
     "Compares(marks, i, 1, CMPMODE::LT, 128);": "only for equality",

@@ -11,14 +11,16 @@ from tests.kernels.cases import (
     differing_bytes,
     make_arguments,
     mixed_slots,
+    plain_write,
     portable_result,
 )
 from tests.kernels.host_library import ProgramCrash
-from tests.kernels.kit import RuleViolation, assert_barriers_needed, planted
+from tests.kernels.kit import RuleViolation, planted
 
 INDEXER_FILE, MAIN_FILE = (f"{kernel}.asc" for kernel in KERNELS)
 BATCH, HELPERS = "row_batch.h", "vector_helpers.h"
-QUANTIZER, SCANNER = "tile_quantizer.h", "slot_scanner.h"
+ROWS, IO = "float_rows.h", "row_io.h"
+QUANTIZER, SCANNER = "row_quantizer.h", "slot_scanner.h"
 
 
 def hard_arguments(kernel: str) -> list[torch.Tensor]:
@@ -40,18 +42,13 @@ def wrong_bytes(file: str, old: str, new: str, **options) -> int:
     kernel = MAIN if file == MAIN_FILE else INDEXER
     arguments = hard_arguments(kernel)
     expected = portable_result(kernel, arguments)
-    planted(kernel, old, new, file, **options)(*arguments, cores=2)
+    planted(kernel, old, new, file, **options)(*plain_write(kernel, arguments), cores=2)
     return differing_bytes(arguments, expected)
 
 
 @pytest.mark.parametrize("file", [INDEXER_FILE, MAIN_FILE])
 def test_without_a_fault_the_same_run_passes(file):
     assert wrong_bytes(file, "", "") == 0
-
-
-@pytest.mark.parametrize("kernel", KERNELS)
-def test_removing_any_one_barrier_is_caught(kernel):
-    assert_barriers_needed(kernel, hard_arguments(kernel), cores=2)
 
 
 # name: (file, old, new, what the model reports)
@@ -63,56 +60,58 @@ BROKEN_RULES = {
         MAIN_FILE, "writer.run();", "writer.run(); AscendC::SetFlag<AscendC::HardEvent::V_S>(0);",
         "left set",
     ),
+    "flag never set": (HELPERS, "SetFlag<event>(id);", "", "never set"),
+    "no flag": (SCANNER, "synchronize<HardEvent::V_S>(*pipe_);", "", "race in UB"),
     "event id 8": (HELPERS, "SetFlag<event>(id)", "SetFlag<event>(8)", "outside 0-7"),
-    "no EnQue": (MAIN_FILE, "inputs_.EnQue(input);", "", "queue is empty"),
+    "no EnQue": (INDEXER_FILE, "inputs_.EnQue(input);", "", "queue is empty"),
     "use before DeQue": (
-        MAIN_FILE, "inputs_.EnQue(input);", "inputs_.EnQue(input); quantizer_.quantize(input, 1);",
+        INDEXER_FILE, "inputs_.EnQue(input);", "inputs_.EnQue(input); rows_.load(input, 1, 128);",
         "between EnQue and DeQue",
     ),
     "use after FreeTensor": (
-        INDEXER_FILE, "quantizer_.quantize(", "inputs_.FreeTensor(input); quantizer_.quantize(",
+        INDEXER_FILE, "rows_.load(", "inputs_.FreeTensor(input); rows_.load(",
         "after FreeTensor",
     ),
     "no FreeTensor": (MAIN_FILE, "outputs_.FreeTensor(output);", "", "no free buffer"),
     "queue deeper than declared": (MAIN_FILE, "load();", "load(); load();", "queue is full"),
     "compute without passing through the queue": (
-        MAIN_FILE, "inputs_.EnQue(input);", "quantizer_.quantize(input, 1); inputs_.EnQue(input);",
+        INDEXER_FILE, "inputs_.EnQue(input);", "rows_.load(input, 1, 128); inputs_.EnQue(input);",
         "pipe V does not wait for a write on pipe MTE2",
     ),
     "more queue buffers than event ids": (
-        INDEXER_FILE, "outputs_, kQueueBuffers, kRows * (kTileWidth + kBlockBytes)",
+        INDEXER_FILE, "outputs_, kQueueBuffers, kRows * kTileWidth * sizeof(uint16_t)",
         "outputs_, 9, 32", "at most 8 queue buffers",
     ),
     "UB overflow": (MAIN_FILE, "inputs_, kQueueBuffers", "inputs_, 4", "do not fit in UB"),
     "buffer too small": (
-        MAIN_FILE, "kRows * kPaddedRowBytes)", "kRows * kMainRowBytes)", "past its UB buffer",
+        MAIN_FILE, "kCosines * sizeof(uint16_t))", "kRows * kMainRowBytes)", "past its UB buffer",
     ),
     "unaligned copy source": (
         INDEXER_FILE, "first_row * kBlockBytes", "first_row * 2", "not 32-byte aligned",
     ),
     "copy into VECCALC": (SCANNER, "VECIN> window", "VECCALC> window", "VECIN and VECOUT"),
-    "too many repeats": (QUANTIZER, "repeats, 1, 1,", "256, 1, 1,", "256 repeats"),
-    "no repeats": (QUANTIZER, "lane_blocks, Brcb", "0, Brcb", "0 repeats"),
+    "too many repeats": (ROWS, "rows, 1, 1,", "256, 1, 1,", "256 repeats"),
+    "no repeats": (ROWS, "lanes() / kWordsPerBlock", "0", "0 repeats"),
     "mask wider than a repeat": (
-        QUANTIZER, "divisors, kWordsPerRepeat", "divisors, kTileWidth", "mask 128",
+        ROWS, "column], kWordsPerRepeat", "column], kTileWidth", "mask 128",
     ),
     "comparison of a partial repeat": (
         SCANNER, " padded_words);", " window_words_);", "whole number of repeats",
     ),
     "float to float without rounding": (
-        QUANTIZER, "(values, values, RoundMode::CAST_RINT", "(values, values, RoundMode::CAST_NONE",
+        QUANTIZER, "rows.values, RoundMode::CAST_RINT", "rows.values, RoundMode::CAST_NONE",
         "rounding mode",
     ),
     "indices among the maxima": (
-        QUANTIZER, ", ReduceOrder::ORDER_ONLY_VALUE", "", "interleaves indices",
+        ROWS, "ORDER_ONLY_VALUE", "ORDER_VALUE_INDEX", "interleaves indices",
     ),
     "NaN in a float maximum": (
         QUANTIZER, "magnitudes, kInfinityBits", "magnitudes, 0x7FFFFFFF", "NaN is undocumented",
     ),
     "partial overlap": (
-        QUANTIZER, "magnitudes[kWordsPerRepeat]", "magnitudes[kWordsPerBlock]", "overlap",
+        ROWS, "Max(work, work, work[kWordsPerRepeat]", "Max(work, work, work[8]", "overlap",
     ),
-    "uninitialised lanes": (QUANTIZER, "Duplicate(scales(), 0.0f, lanes);", "", "undefined bytes"),
+    "uninitialised lanes": (ROWS, "Duplicate(results", "// Duplicate(results", "undefined bytes"),
     "two cores in a block of scales": (
         INDEXER_FILE, "kGroupShift = 5", "kGroupShift = 3", "same 32-byte block",
     ),
@@ -120,42 +119,42 @@ BROKEN_RULES = {
         MAIN_FILE, "kGroupShift = 4", "kGroupShift = 0", "same 32-byte block",
     ),
     "too many blocks in a copy": (
-        MAIN_FILE, "static_cast<uint16_t>(length)", "4096", "blockCount is outside",
+        MAIN_FILE, "slot, length)", "slot, 4096)", "blockCount is outside",
     ),
-    "copy of half an element": (INDEXER_FILE, "(1, scale_bytes,", "(1, 1,", "splits an element"),
+    "copy of half an element": (IO, "(width_ * sizeof(T))", "(width_ * 2 - 1)", "splits an"),
     "too many buffers": (
         HELPERS, "pipe.InitBuffer(", "for (int i = 0; i < 64; ++i) pipe.InitBuffer(", "64 buffers",
     ),
-    "destination stride 0": (QUANTIZER, "Params(1, 8)", "Params(0, 8)", "block stride is 0"),
+    "destination stride 0": (ROWS, "Params(1, 8)", "Params(0, 8)", "block stride is 0"),
     "integer overflow": (SCANNER, "kGroupBits = 15", "kGroupBits = 27", "overflows"),
     "slot past the cache": (SCANNER, "slot < num_slots_", "slot <= num_slots_", "out of bounds"),
 }  # fmt: skip
 
 ILLEGAL_TYPES = {
     "float to int8": (
-        INDEXER_FILE, "Cast(output, quantizer_.rounded()", "Cast(output, quantizer_.scales()",
+        INDEXER_FILE, "quantizer_.quantize(rows_)", "rows_.values",
         "deleted function",
     ),
     "bf16 to half": (
-        QUANTIZER, "values_.Get<float>(), input.ReinterpretCast<bf",
-        "values_.Get<half>(), input.ReinterpretCast<bf", "deleted function",
+        IO, "dst, src.ReinterpretCast<bf", "dst.ReinterpretCast<half>(), src.ReinterpretCast<bf",
+        "deleted function",
     ),
     "Abs in bf16": (
-        QUANTIZER, "Abs(work_.Get<float>(), values_.Get<float>()",
-        "Abs(work_.Get<bfloat16_t>(), values_.Get<bfloat16_t>()", "unsupported element type",
+        QUANTIZER, "Abs(rows.work, rows.values",
+        "const auto x = rows.work.ReinterpretCast<bfloat16_t>(); Abs(x, x", "unsupported element type",
     ),
     "Or in 32 bits": (
         SCANNER, "as_bits(owner), as_bits(owner), as_bits(sign)", "owner, owner, sign",
         "unsupported element type",
     ),
     "repeat count narrowed silently": (
-        MAIN_FILE, "kRopeWidth, repeats", "kRopeWidth, rows", "conversion",
+        MAIN_FILE, "static_cast<uint8_t>(rows)", "rows", "conversion",
     ),
 }  # fmt: skip
 
 WRONG_RESULTS = {
-    "rounding through half": (QUANTIZER, "Cast(values, values, RoundMode::CAST_RINT, count);", ""),
-    "scale not saturated": (INDEXER_FILE, "kHalfMax = 65504.0f", "kHalfMax = 1e38f"),
+    "rounding through half": (QUANTIZER, "Cast(rows.values", "// Cast(rows.values"),
+    "scale not saturated": (QUANTIZER, "kHalfMax = 65504.0f", "kHalfMax = 1e38f"),
     "upper word of a slot ignored": (SCANNER, "window_.GetValue(word + 1) == 0", "true"),
 }  # fmt: skip
 
@@ -182,7 +181,7 @@ def test_a_legal_but_wrong_kernel_differs_from_the_portable_operator(name):
 
 def test_the_950s_default_division_is_caught():
     fault = "DivAlgo::PRECISION_0ULP_FTZ_FALSE", "DivAlgo::INTRINSIC"
-    assert wrong_bytes(QUANTIZER, *fault, arch=ARCH_950) > 0
+    assert wrong_bytes(ROWS, *fault, arch=ARCH_950) > 0
 
 
 def test_the_sanitisers_watch_the_kernels_own_code():

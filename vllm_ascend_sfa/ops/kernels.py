@@ -22,4 +22,5 @@ def load_kernels() -> str | None:
 
 
 def _registered() -> bool:
-    return all(hasattr(torch.ops.ascend_sfa, op) for op in ("write_main_c8", "write_indexer_c8"))
+    """One stands for all. A library that lacks another kernel fails that kernel's probe."""
+    return hasattr(torch.ops.ascend_sfa, "store_latent")

@@ -65,8 +65,10 @@ void read_ub(UbRef tensor, uint64_t offset, uint32_t bytes, void* out, bool in_p
     if (is_current(block.writer, block.write)) fail("source and destination overlap");
     check_ordered(block.writer, block.write, "write");
     if ((block.defined_bytes & mask) != mask) fail("it reads undefined bytes of UB");
+    // The write that follows stands for this read, and must still see the earlier ones.
+    if (in_place) return;
     block.reads[current.pipe] = current.number;
-    if (current.pipe == kVector && !in_place) block.distinct_source_read = current.number;
+    if (current.pipe == kVector) block.distinct_source_read = current.number;
   });
   std::memcpy(out, data, bytes);
 }

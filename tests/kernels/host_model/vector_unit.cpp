@@ -1,6 +1,7 @@
 // How vector instructions address UB: masks, repeats, and block and repeat strides.
 #include <algorithm>
 #include <cmath>
+#include <cstring>
 #include <vector>
 
 #include "machine.h"
@@ -185,21 +186,23 @@ uint64_t compact(UbRef dst, const Operand& src, const Operand& bits, uint32_t pa
   if (lanes == 0 || repeats == 0) fail("there is nothing to gather");
   for (UbRef tensor : {dst, src.tensor, bits.tensor}) check_aligned(tensor);
   const uint32_t size = src.element_bytes;
-  std::vector<uint8_t> elements(lanes * size), marks((lanes + 7) / 8, kPatterns[pattern]), kept;
+  std::vector<uint8_t> elements(lanes * size + 4), marks((lanes + 7) / 8, kPatterns[pattern]);
+  std::vector<uint8_t> kept(repeats * lanes * size + 4);
+  uint64_t bytes = 0;
   for (uint32_t repeat = 0; repeat < repeats; ++repeat) {
     read_repeat(src, repeat, lanes, elements.data(), false);
     if (bits.element_bytes != 0) {
       read_ub(bits.tensor, repeat * bits.repeat_stride * kBlockBytes, marks.size(), marks.data());
     }
     for (uint32_t lane = 0; lane < lanes; ++lane) {
-      const uint8_t* element = &elements[lane * size];
-      if (marks[lane / 8] >> lane % 8 & 1) kept.insert(kept.end(), element, element + size);
+      std::memcpy(&kept[bytes], &elements[lane * size], 4);
+      bytes += size * (marks[lane / 8] >> lane % 8 & 1);
     }
   }
-  if (!kept.empty()) write_ub(dst, 0, kept.size(), kept.data());
+  if (bytes > 0) write_ub(dst, 0, bytes, kept.data());
   // The vendor calls only the counted elements valid.
-  clobber_ub(dst, kept.size(), -kept.size() % kBlockBytes);
-  return kept.size() / size;
+  clobber_ub(dst, bytes, -bytes % kBlockBytes);
+  return bytes / size;
 }
 
 void gather(UbRef dst, UbRef src, UbRef offsets, uint32_t base, uint32_t element_bytes,

@@ -1,16 +1,16 @@
-"""The AscendC kernels that quantise and store int8 rows in one launch."""
+"""The kernels of the fused writes, which without a norm and tables store rows as they are."""
 
 import torch
 from torch import Tensor
 
 
 def write_main_c8(latent: Tensor, rope: Tensor, slots: Tensor, cache: Tensor) -> None:
-    torch.ops.ascend_sfa.write_main_c8(
-        latent.contiguous(), rope.contiguous(), slots.contiguous(), cache
+    torch.ops.ascend_sfa.store_latent(
+        latent, rope, None, None, None, slots.contiguous(), cache, None, None, 0.0
     )
 
 
 def write_indexer_c8(key: Tensor, slots: Tensor, key_cache: Tensor, scale_cache: Tensor) -> None:
-    torch.ops.ascend_sfa.write_indexer_c8(
-        key.contiguous(), slots.contiguous(), key_cache, scale_cache
+    torch.ops.ascend_sfa.store_indexer_key(
+        key, None, None, None, None, slots.contiguous(), key_cache, scale_cache, 0.0, False
     )

@@ -12,10 +12,10 @@ from vllm_ascend_sfa.cache.formats import INDEXER_WIDTH, LATENT_WIDTH, ROPE_WIDT
 from vllm_ascend_sfa.ops.cache_write import WRITE_INDEXER_C8, WRITE_MAIN_C8, WRITE_ROWS
 from vllm_ascend_sfa.ops.contract import expect
 from vllm_ascend_sfa.ops.indexer import QUANTISE_QUERY
-from vllm_ascend_sfa.ops.limits import Limit, among, at_most
+from vllm_ascend_sfa.ops.limits import Limit, among, at_most, no_fp8, sixteen_bits
 from vllm_ascend_sfa.ops.norm_rope import RMS_NORM, ROPE
-from vllm_ascend_sfa.ops.operator import Composition, Operator, Portable, Vendor
-from vllm_ascend_sfa.ops.prolog import cases, composed, heads
+from vllm_ascend_sfa.ops.operator import Composition, Kernel, Operator, Portable, Vendor
+from vllm_ascend_sfa.ops.prolog import cases, composed, heads, kernels
 from vllm_ascend_sfa.ops.prolog.arguments import LayerNorm, Rope
 from vllm_ascend_sfa.ops.shapes import OperatorShapes
 
@@ -86,28 +86,40 @@ def _head_limits(shapes: OperatorShapes, chip: str) -> Iterator[Limit]:
 STORE_LATENT = Operator(
     "store_latent",
     _store_latent,
-    (Composition(composed.store_latent, (RMS_NORM, ROPE, WRITE_ROWS, WRITE_MAIN_C8)),),
+    (
+        Kernel(kernels.store_latent, limits=[sixteen_bits, no_fp8]),
+        Composition(composed.store_latent, (RMS_NORM, ROPE, WRITE_ROWS, WRITE_MAIN_C8)),
+    ),
     cases.store_latent,
     sees=("main_c8",),
 )
 STORE_INDEXER_KEY = Operator(
     "store_indexer_key",
     _store_indexer_key,
-    (Composition(composed.store_indexer_key, (ROPE, WRITE_ROWS, WRITE_INDEXER_C8)),),
+    (
+        Kernel(kernels.store_indexer_key, limits=[sixteen_bits, no_fp8]),
+        Composition(composed.store_indexer_key, (ROPE, WRITE_ROWS, WRITE_INDEXER_C8)),
+    ),
     cases.store_indexer_key,
     sees=("indexer_c8",),
 )
 PREPARE_INDEXER_QUERY = Operator(
     "prepare_indexer_query",
     _prepare_indexer_query,
-    (Composition(composed.prepare_indexer_query, (ROPE, QUANTISE_QUERY)),),
+    (
+        Kernel(kernels.prepare_indexer_query, limits=[sixteen_bits, no_fp8]),
+        Composition(composed.prepare_indexer_query, (ROPE, QUANTISE_QUERY)),
+    ),
     cases.prepare_indexer_query,
     sees=("indexer_c8",),
 )
 ROTATE_QUERY = Operator(
     "rotate_query",
     _rotate_query,
-    (Composition(composed.rotate_query, (ROPE,)),),
+    (
+        Kernel(kernels.rotate_query, limits=[sixteen_bits]),
+        Composition(composed.rotate_query, (ROPE,)),
+    ),
     cases.rotate_query,
 )
 PROJECT_HEADS = Operator(
