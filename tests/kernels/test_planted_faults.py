@@ -141,7 +141,8 @@ ILLEGAL_TYPES = {
     ),
     "Abs in bf16": (
         QUANTIZER, "Abs(rows.work, rows.values",
-        "const auto x = rows.work.ReinterpretCast<bfloat16_t>(); Abs(x, x", "unsupported element type",
+        "const auto x = rows.work.ReinterpretCast<bfloat16_t>(); Abs(x, x",
+        "unsupported element type",
     ),
     "Or in 32 bits": (
         SCANNER, "as_bits(owner), as_bits(owner), as_bits(sign)", "owner, owner, sign",

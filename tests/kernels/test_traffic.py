@@ -5,7 +5,16 @@ import torch
 
 from tests.kernels.cases import INDEXER, KERNELS, MAIN, make_arguments, plain_write
 from tests.kernels.host_library import host_kernel
-from tests.kernels.traffic import DCP_PREFILL, DECODE, PREFILL, QUERIES, SLOTS, WRITES, count_query, count_write
+from tests.kernels.traffic import (
+    DCP_PREFILL,
+    DECODE,
+    PREFILL,
+    QUERIES,
+    SLOTS,
+    WRITES,
+    count_query,
+    count_write,
+)
 
 each_kernel = pytest.mark.parametrize("kernel", KERNELS)
 

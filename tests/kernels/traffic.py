@@ -35,7 +35,9 @@ QUERIES = {
     ("rotate_query", "packed"): (
         prolog.query_call, {"heads": 8}, 8 * 576 * 2 + _TABLES, 8 * 576 * 2,
     ),
-    ("rms_norm_quantise", "with scales"): (prolog.norm_call, {"width": 1536}, 1536 * 2, 1536 * 3 + 4),
+    ("rms_norm_quantise", "with scales"): (
+        prolog.norm_call, {"width": 1536}, 1536 * 2, 1536 * 3 + 4,
+    ),
 }  # fmt: skip
 
 
