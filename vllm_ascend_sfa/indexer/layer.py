@@ -75,7 +75,8 @@ class IndexerLayer(CacheLayer[AscendSFAIndexerMetadata]):
             self._select(prepared, step, padded[: query.shape[0]])
         rows = step.share.gathered_rows
         torch.index_select(get_tp_group().all_gather(padded, dim=0), 0, rows, out=out[: len(rows)])
-        out[len(rows) :].fill_(-1)
+        if len(rows) < len(out):  # the share of a PCP prefill holds no padding
+            out[len(rows) :].fill_(-1)
 
     def _select(
         self,

@@ -40,8 +40,8 @@ def _select_topk(
     """Fill out [T, K] with each query's best visible positions, in any order, then -1.
 
     Key j scores `sum over n of weights[t, n] * relu(values[t, n] . key[j])`, both with their
-    scales. Padding rows are all -1. With a `window`, only that many positions are visible, the
-    query's own included.
+    scales. A row that belongs to no request may be left with any values. With a `window`, only
+    that many positions are visible, the query's own included.
 
     `runs` repeats the batch's query lengths on the host, and `context_bounds` gives for each
     run at least its longest key length.

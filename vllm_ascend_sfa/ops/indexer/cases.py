@@ -43,7 +43,7 @@ def select_topk(inputs: Inputs) -> list[ProbeCase]:
     out = torch.zeros(TOKENS, shapes.top_k, dtype=torch.int32, device=inputs.device)
     runs = [QueryRun(1, length) for length in QUERY_LENS]
     arguments = query, cache, batch, out, runs, inputs.key_lens
-    return [_SelectionCase(arguments, (), lambda _: (out,))]
+    return [_SelectionCase(arguments, (), lambda _: (out[: sum(QUERY_LENS)],))]
 
 
 def quantise_query(inputs: Inputs) -> list[ProbeCase]:

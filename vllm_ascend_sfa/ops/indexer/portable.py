@@ -60,7 +60,8 @@ def select_topk(
             reach = context - (run.query_len - panel[1].stop)
             tensors = run_query[panel], run_weights[panel], cache, table[panel[0]], visible[panel]
             run_out[panel] = _select(*tensors, out.shape[1], reach, window, tile)
-    out[first_token:].fill_(-1)
+    if first_token < len(out):
+        out[first_token:].fill_(-1)
 
 
 def _panels(run: QueryRun, rows: int) -> Iterator[tuple[slice, slice]]:

@@ -10,7 +10,6 @@ from vllm_ascend_sfa.cache.batch import PagedBatch, QueryRun
 from vllm_ascend_sfa.cache.formats import Planes
 from vllm_ascend_sfa.ops.indexer import portable
 from vllm_ascend_sfa.ops.indexer.query import IndexerQuery
-from vllm_ascend_sfa.ops.padding import past_last_request
 from vllm_ascend_sfa.ops.quantise import head_weights, indexer_scale
 from vllm_ascend_sfa.ops.vendor_quantise import quantise
 
@@ -38,7 +37,7 @@ def select_topk(
         weights.contiguous(),
         **_paged_arguments(batch, out),
     )
-    _store(picks, batch, out)
+    out.copy_(picks.squeeze(1))
 
 
 def select_topk_with_narrow_weights(
@@ -77,7 +76,7 @@ def select_topk_c8(
         key_quant_mode=_SCALE_PER_TOKEN_AND_HEAD,
         **_paged_arguments(batch, out),
     )
-    _store(picks, batch, out)
+    out.copy_(picks.squeeze(1))
 
 
 def quantise_query(query: Tensor, weights: Tensor, c8: torch.dtype) -> IndexerQuery:
@@ -97,8 +96,3 @@ def _paged_arguments(batch: PagedBatch, out: Tensor) -> dict[str, Any]:
         "sparse_count": out.shape[1],
         "sparse_mode": _CAUSAL,
     }
-
-
-def _store(picks: Tensor, batch: PagedBatch, out: Tensor) -> None:
-    padding = past_last_request(batch, out.shape[0]).unsqueeze(1)
-    torch.where(padding, out.new_full((1,), -1), picks.squeeze(1), out=out)
