@@ -2,13 +2,14 @@
 
 from pathlib import Path
 from pkgutil import resolve_name
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, Self, cast
 
 import torch
 from vllm import envs
 from vllm.model_executor.layers.quantization import (
     QUANTIZATION_METHODS,
     QuantizationConfig,
+    QuantizationMethods,
     register_quantization_config,
 )
 from vllm.transformers_utils.repo_utils import get_hf_file_bytes, try_get_local_file
@@ -19,11 +20,11 @@ from vllm_ascend_sfa.checkpoint.checkpoint import (
     Fp8Blocks,
     ModelSlim,
 )
-from vllm_ascend_sfa.checkpoint.manifest import Manifest
 from vllm_ascend_sfa.checkpoint.formats import FLOAT, SCHEMES
+from vllm_ascend_sfa.checkpoint.manifest import Manifest
 from vllm_ascend_sfa.checkpoint.scheme import FLOATS
-from vllm_ascend_sfa.models import model_spec
 from vllm_ascend_sfa.errors import ConfigurationError
+from vllm_ascend_sfa.models import model_spec
 from vllm_ascend_sfa.settings.json_files import is_present, read_listing
 from vllm_ascend_sfa.settings.parsed import add_notice
 
@@ -31,7 +32,7 @@ if TYPE_CHECKING:
     from vllm.config import LoadConfig, VllmConfig
     from vllm.model_executor.layers.quantization.base_config import QuantizeMethodBase
 
-METHOD = "ascend"
+METHOD = cast(QuantizationMethods, "ascend")  # registering it does not extend vLLM's type
 LOAD_FORMAT = "ascend_sfa"
 _CHECKED_FORMATS = ("auto", "hf", "safetensors")
 # Named, not imported: it brings in the whole model, which only a worker needs.
@@ -51,7 +52,7 @@ class AscendQuantConfig(QuantizationConfig):
     def indexer_c8_layers(self) -> frozenset[int] | None:
         return self.checkpoint.indexer_c8_layers
 
-    def get_name(self) -> str:
+    def get_name(self) -> QuantizationMethods:
         return METHOD
 
     def get_supported_act_dtypes(self) -> list[torch.dtype]:
@@ -69,7 +70,7 @@ class AscendQuantConfig(QuantizationConfig):
     @classmethod
     def override_quantization_method(
         cls, hf_quant_cfg: dict[str, Any], user_quant: str | None, hf_config: object = None
-    ) -> str | None:
+    ) -> QuantizationMethods | None:
         ours = Fp8Blocks.matches(hf_quant_cfg) and user_quant in (None, "fp8", METHOD)
         return METHOD if ours else None
 
@@ -110,7 +111,7 @@ def settle_checkpoint(config: "VllmConfig") -> None:
     """Resolve every layer's scheme, and have the weights checked as they load."""
     quant, draft = config.quant_config, config.speculative_config
     is_quantised = isinstance(quant, AscendQuantConfig)
-    for loading in filter(None, (config.load_config, draft and draft.draft_load_config)):
+    for loading in filter(None, (config.load_config, draft.draft_load_config if draft else None)):
         _choose_loader(loading, is_quantised)
         if loading.load_format not in (LOAD_FORMAT, "dummy"):
             add_notice(

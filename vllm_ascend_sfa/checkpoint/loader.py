@@ -15,14 +15,14 @@ from vllm.model_executor.model_loader.weight_utils import safetensors_weights_it
 
 from vllm_ascend_sfa.checkpoint.checkpoint import Checkpoint, Fp8Blocks
 from vllm_ascend_sfa.checkpoint.config import LOAD_FORMAT, checkpoint_of
-from vllm_ascend_sfa.errors import ConfigurationError
-from vllm_ascend_sfa.models import ModelSpec, model_spec
 from vllm_ascend_sfa.checkpoint.files import INDEX, weight_files
 from vllm_ascend_sfa.checkpoint.manifest import ROTATION, Manifest
 from vllm_ascend_sfa.checkpoint.reading import Stream, checked, place_quantised
 from vllm_ascend_sfa.checkpoint.scheme import Placement
 from vllm_ascend_sfa.checkpoint.written import all_written
+from vllm_ascend_sfa.errors import ConfigurationError
 from vllm_ascend_sfa.log import logger
+from vllm_ascend_sfa.models import ModelSpec, model_spec
 from vllm_ascend_sfa.ops.matmul import linear
 
 if TYPE_CHECKING:
@@ -51,16 +51,19 @@ class CheckedLoader(DefaultModelLoader):
         """vLLM's filter follows the placement that was asked for, which the layers may not."""
         super()._init_ep_weight_filter(model, model_config)
         if self.local_expert_ids is not None:  # type: ignore[has-type]
-            maps = (each.expert_map for each in model.modules() if isinstance(each, RoutedExperts))
+            layers = (each for each in model.modules() if isinstance(each, RoutedExperts))
+            maps = (each.expert_map.tolist() for each in layers if each.expert_map is not None)
             self.local_expert_ids = {
-                expert for each in maps for expert, local in enumerate(each.tolist()) if local >= 0
+                expert for each in maps for expert, local in enumerate(each) if local >= 0
             }
 
     def load_weights(self, model: nn.Module, model_config: ModelConfig) -> None:
         with all_written(_served_parameters(cast("Model", model))):
             super().load_weights(model, model_config)
 
-    def get_all_weights(self, model_config: ModelConfig, model: nn.Module) -> Generator[tuple[str, Tensor], None, None]:
+    def get_all_weights(
+        self, model_config: ModelConfig, model: nn.Module
+    ) -> Generator[tuple[str, Tensor], None, None]:
         is_unread = partial(should_skip_weight, local_expert_ids=self.local_expert_ids)
         stream = super().get_all_weights(model_config, model)
         return float_weights(cast("Model", model), stream, is_unread)
@@ -134,8 +137,10 @@ def _served_parameters(model: "Model") -> dict[str, Tensor]:
 
 def _rotate_draft_input(model: "Model", rotation: Tensor) -> None:
     """QuaRot folds the target's final norm into its head. This gives it back to the draft."""
-    (layer,) = model.model.layers.values()
-    norm = layer.hnorm
+    (norm,) = (each for name, each in model.named_modules() if name.endswith(".hnorm"))
     if not hasattr(norm, "rotation"):
-        norm.register_forward_pre_hook(lambda norm, inputs: linear(inputs[0], norm.rotation))
-    norm.register_buffer("rotation", rotation.to(norm.weight, copy=True), persistent=False)
+        norm.register_forward_pre_hook(
+            lambda norm, inputs: linear(inputs[0], norm.get_buffer("rotation"))
+        )
+    like = norm.get_parameter("weight")
+    norm.register_buffer("rotation", rotation.to(like, copy=True), persistent=False)

@@ -84,7 +84,7 @@ class QuantisedExpertsMethod(RoutedExpertsMethod):
         super().__init__(moe)
         self._kind = kind
 
-    def create_weights(
+    def create_weights(  # type: ignore[override]  # vLLM's MoE methods narrow it in the same way
         self,
         layer: RoutedExperts,
         num_experts: int,
@@ -114,7 +114,7 @@ class QuantisedExpertsMethod(RoutedExpertsMethod):
             for matrix, (stack, part, share) in matrices.items()
         }
 
-    def process_weights_after_loading(self, layer: RoutedExperts) -> None:
+    def process_weights_after_loading(self, layer: nn.Module) -> None:
         for stack in _stacks(layer):
             stack.prepare(self._ops)
 
@@ -128,5 +128,5 @@ class QuantisedExpertsMethod(RoutedExpertsMethod):
         return self._ops[self._kind.operators[0]](rows, experts, held, *stacks, self.moe.in_dtype)
 
 
-def _stacks(layer: RoutedExperts) -> tuple[ExpertWeights, ExpertWeights]:
+def _stacks(layer: nn.Module) -> tuple[ExpertWeights, ExpertWeights]:
     return cast(ExpertWeights, layer.gate_up), cast(ExpertWeights, layer.down)

@@ -1,6 +1,6 @@
 """How a layer's routed experts are held and run. These are the ones in floats."""
 
-from torch import Tensor
+from torch import Tensor, nn
 from vllm.config import get_current_vllm_config
 from vllm.model_executor.layers.fused_moe import FusedMoEConfig, RoutedExperts
 from vllm.model_executor.layers.fused_moe.unquantized_fused_moe_method import (
@@ -18,8 +18,8 @@ class RoutedExpertsMethod(UnquantizedFusedMoEMethod):
         super().__init__(moe)
         self._ops = operators_for(get_current_vllm_config())
 
-    def process_weights_after_loading(self, layer: RoutedExperts) -> None:
-        for weight in (layer.w13_weight, layer.w2_weight):
+    def process_weights_after_loading(self, layer: nn.Module) -> None:
+        for weight in _stacks(layer):
             weight.data = self._ops.prepare(RUN_EXPERTS, weight.data)
 
     def rows_of(self, x: Tensor) -> Tensor | Int8Rows:
@@ -30,4 +30,8 @@ class RoutedExpertsMethod(UnquantizedFusedMoEMethod):
         self, layer: RoutedExperts, rows: Tensor | Int8Rows, experts: Tensor, held: Held
     ) -> ExpertRows:
         assert isinstance(rows, Tensor)
-        return self._ops[RUN_EXPERTS](rows, experts, held, layer.w13_weight, layer.w2_weight)
+        return self._ops[RUN_EXPERTS](rows, experts, held, *_stacks(layer))
+
+
+def _stacks(layer: nn.Module) -> tuple[Tensor, Tensor]:
+    return layer.get_parameter("w13_weight"), layer.get_parameter("w2_weight")

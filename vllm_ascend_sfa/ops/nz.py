@@ -23,5 +23,5 @@ def as_nz(weight: Tensor) -> Tensor:
     if weight.dtype == torch.float32 or not fills_tiles(rows, columns, weight.dtype):
         return weight.contiguous()
     # Without this switch, torch_npu warns and keeps the plain layout.
-    importlib.import_module("torch_npu").npu.config.allow_internal_format = True
+    importlib.import_module("torch_npu").npu.set_option({"ALLOW_INTERNAL_FORMAT": "enable"})
     return torch.ops.npu.npu_format_cast(weight.contiguous(), _FRACTAL_NZ)

@@ -1,6 +1,7 @@
 """Each adapter, through torch_npu, against the portable operator on the CPU."""
 
 from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
@@ -23,6 +24,7 @@ from tests.ut.ops.ascend.calls import (
 )
 from vllm_ascend_sfa.device.npu.device import NpuDevice
 from vllm_ascend_sfa.ops.attention import vendor as attention
+from vllm_ascend_sfa.ops.linear.operands import in_nz
 from vllm_ascend_sfa.ops.operator import Vendor
 from vllm_ascend_sfa.ops.quantise import unpack_main_rows
 from vllm_ascend_sfa.ops.selection import trials
@@ -103,7 +105,12 @@ def test_matches_the_portable_operator(name, shapes, chip, dtype):
                 for trial, _ in trials((name, shapes), chip)
                 if type(trial.candidate) is Vendor
             )
-            returned = through_npu(candidate.run, *case.arguments)
+
+            def run(*moved, case=case, candidate=candidate):
+                ready = replace(case, arguments=moved).prepared(candidate.prepare)
+                return candidate.run(*ready.arguments)
+
+            returned = through_npu(run, *case.arguments)
         expected = PORTABLE[name](*twin.arguments)
         assert vendor.calls
         assert layouts(returned) == layouts(expected)
@@ -221,12 +228,14 @@ def test_int8_partial_attention_stays_within_the_workspace():
         ("run_experts", [3, 4]),
         ("run_experts_w8a8", [3, 4]),
         ("run_experts_w4a8", [3, 4]),
-        ("linear_w8a8", [1, 2]),
-        ("linear_w8a8_static", [1, 2, 3]),
+        ("linear_w8a8", [1]),
+        ("linear_w8a8_static", [1, 2]),
     ],
 )
 def test_caches_and_weights_reach_the_vendor_uncopied(name, positions):
-    arguments = to_npu(arguments_of(name))
+    arguments = list(to_npu(arguments_of(name)))
+    if name == "run_experts_w8a8":
+        arguments[3:5] = map(in_nz, arguments[3:5])
     with VendorCalls() as recorded:
         STOCK[name](*arguments)
     passed = [leaf for _, named, _ in recorded.calls for leaf in tree_leaves(named)]
@@ -261,8 +270,8 @@ def test_rope_takes_more_tokens_than_the_vendors_batch_limit(interleaved):
 @pytest.mark.parametrize("routing", [Routing(4, 4, 2, False), Routing(4, 1, 1, True)], ids=str)
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
 def test_routing_variants(routing, dtype):
-    logits, bias, _ = arguments_of("route_experts")
-    arguments = logits.to(dtype), bias, routing
+    logits, bias, _, scale = arguments_of("route_experts")
+    arguments = logits.to(dtype), bias, routing, scale
     assert_close(
         through_npu(STOCK["route_experts"], *arguments), PORTABLE["route_experts"](*arguments)
     )
@@ -271,13 +280,18 @@ def test_routing_variants(routing, dtype):
 @pytest.mark.parametrize("local_experts", [1, 4])
 def test_foreign_experts_add_nothing(local_experts):
     arguments = arguments_of("run_experts", replace(SMALL, local_experts=local_experts))
-    x, _, experts, _, _ = arguments
-    experts[0, 0], experts[1], x[1] = 0, -1, torch.nan
-    out = through_npu(STOCK["run_experts"], *arguments)
+    x, experts, held, _, _ = arguments
+    weights = torch.full(experts.shape, 0.25)
+
+    def run(operators, weights, *arguments):
+        return operators["combine_experts"](operators["run_experts"](*arguments), weights, None)
+
+    experts[0, 0], experts[1], x[1] = held.first, held.num_ids - 1, torch.nan
+    out = through_npu(partial(run, STOCK), weights, *arguments)
     assert (out[1] == 0).all()
-    assert_same(out, PORTABLE["run_experts"](*arguments))
-    experts.fill_(-1)
-    assert (through_npu(STOCK["run_experts"], *arguments) == 0).all()
+    assert_same(out, run(PORTABLE, weights, *arguments))
+    experts.fill_(0)
+    assert (through_npu(partial(run, STOCK), weights, *arguments) == 0).all()
 
 
 @pytest.mark.parametrize("name", STOCK)

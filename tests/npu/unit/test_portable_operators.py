@@ -29,6 +29,7 @@ from vllm_ascend_sfa.device import current_device
 from vllm_ascend_sfa.indexer.metadata import AscendSFAIndexerMetadataBuilder
 from vllm_ascend_sfa.layers import register_layers
 from vllm_ascend_sfa.layers.mla import SparseMLA
+from vllm_ascend_sfa.ops.experts.operands import Held
 from vllm_ascend_sfa.ops.selection import Selector
 
 CPU, NPU = torch.device("cpu"), torch.device("npu", 0)
@@ -112,10 +113,15 @@ def test_selection_in_a_window(name, window):
 def test_experts_for_one_choice_and_for_tiles_of_many(tokens, top_k):
     weights, experts = randn(tokens, 9).sigmoid().topk(top_k)
     stacks = randn(8, 32, 24, seed=1) / 5, randn(8, 24, 16, seed=2) / 4
-    arguments = randn(tokens, 24), weights, experts.int() - 1, *stacks
+
+    def run(x, weights, experts, *stacks):
+        results = PORTABLE["run_experts"](x, experts, Held(1, 9), *stacks)
+        return PORTABLE["combine_experts"](results, weights, None)
+
+    arguments = randn(tokens, 24), weights, experts.int(), *stacks
     with only_on_the_ai_core():
-        out = PORTABLE["run_experts"](*on_npu(arguments))
-    torch.testing.assert_close(out.cpu(), PORTABLE["run_experts"](*arguments))
+        out = run(*on_npu(arguments))
+    torch.testing.assert_close(out.cpu(), run(*arguments))
 
 
 @pytest.mark.parametrize(("dcp_size", "interleave"), [(2, 1), (3, 16)])

@@ -93,7 +93,7 @@ def test_probes_ignore_and_keep_torchs_global_state():
         ("rope", "interleave_rope", lambda r: r.neg_(), "is off"),
         ("write_rows", "scatter_nd_update_", lambda r: r[0].zero_(), "is off"),
         ("route_experts", "moe_gating_top_k", lambda r: r[1].floor_divide_(2), "is off"),
-        ("run_experts", "swiglu", lambda r: 1 / 0, "ZeroDivisionError"),
+        ("run_experts", "clipped_swiglu", lambda r: 1 / 0, "ZeroDivisionError"),
     ],
 )
 def test_a_wrong_operator_fails(monkeypatch, name, stand_in, damage, detail):

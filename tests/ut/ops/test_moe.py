@@ -5,8 +5,9 @@ from transformers import DeepseekV32Config
 from transformers.models.deepseek_v32.modeling_deepseek_v32 import DeepseekV32TopkRouter
 
 from tests.ut.steps import DTYPES, OPS, Products, randn
-from vllm_ascend_sfa.device.cpu_graph import CpuGraph
-from vllm_ascend_sfa.ops.experts import ROUTE_EXPERTS, RUN_EXPERTS
+from vllm_ascend_sfa.device.cpu.graph import CpuGraph
+from vllm_ascend_sfa.ops.experts import COMBINE_EXPERTS, ROUTE_EXPERTS, RUN_EXPERTS
+from vllm_ascend_sfa.ops.experts.operands import Held
 from vllm_ascend_sfa.ops.shapes import Routing
 
 EXPERTS, HIDDEN, INNER, TOP_K = 32, 24, 16, 4
@@ -20,6 +21,11 @@ def expert_weights(dtype=torch.float32):
 def routed(tokens, among=EXPERTS, seed=3):
     weights, experts = randn(tokens, among, seed=seed).sigmoid().topk(TOP_K)
     return weights, experts.int()
+
+
+def run_experts(x, weights, experts, gate_up, down, first=0):
+    results = OPS[RUN_EXPERTS](x, experts, Held(first, EXPERTS), gate_up, down)
+    return OPS[COMBINE_EXPERTS](results, weights, None)
 
 
 def plain_experts(x, weights, experts, gate_up, down):
@@ -45,7 +51,7 @@ def test_routing_matches_transformers(routing, bias_mean):
         n_group=routing.num_groups,
         topk_group=routing.top_groups,
         norm_topk_prob=routing.renormalise,
-        routed_scaling_factor=1.0,
+        routed_scaling_factor=2.5,
     )
     router = DeepseekV32TopkRouter(config).requires_grad_(False)
     router.weight.copy_(torch.eye(EXPERTS))
@@ -55,7 +61,7 @@ def test_routing_matches_transformers(routing, bias_mean):
     def by_expert(weights, experts):
         return torch.zeros(50, EXPERTS).scatter_(1, experts.long(), weights)
 
-    weights, experts = OPS[ROUTE_EXPERTS](logits, bias, routing)
+    weights, experts = OPS[ROUTE_EXPERTS](logits, bias, routing, 2.5)
     assert experts.dtype == torch.int32
     torch.testing.assert_close(by_expert(weights, experts), by_expert(*router(logits)[1:]))
 
@@ -65,7 +71,7 @@ def test_routing_matches_transformers(routing, bias_mean):
 def test_experts_match_the_formula(dtype, tokens, among):
     arguments = randn(tokens, HIDDEN, dtype=dtype), *routed(tokens, among), *expert_weights(dtype)
     with Products() as products:
-        out = OPS[RUN_EXPERTS](*arguments)
+        out = run_experts(*arguments)
     expected = plain_experts(*arguments)
     assert (out.dtype, products.dtypes) == (dtype, {torch.float32})
     assert (out - expected).norm() < 3 * torch.finfo(dtype).eps * expected.norm()
@@ -77,25 +83,25 @@ def test_the_worst_load_for_tiles_loses_no_token(monkeypatch):
     loads = torch.tensor([17] * (EXPERTS - 1) + [5])
     experts = torch.arange(EXPERTS).repeat_interleave(loads).int().unsqueeze(1)
     arguments = randn(len(experts), HIDDEN), torch.ones(experts.shape), experts, *expert_weights()
-    torch.testing.assert_close(OPS[RUN_EXPERTS](*arguments), plain_experts(*arguments).float())
+    torch.testing.assert_close(run_experts(*arguments), plain_experts(*arguments).float())
 
 
 @pytest.mark.parametrize("tokens", [3, 200])
-@pytest.mark.parametrize("first_own", [10, EXPERTS], ids=["some local", "none local"])
-def test_unrouted_experts_and_those_of_other_ranks_add_nothing(tokens, first_own):
-    weights, experts = routed(tokens, among=20)
-    experts[experts < first_own] = -1
+@pytest.mark.parametrize("own", [slice(6, 14), slice(20, 32)], ids=["some local", "none local"])
+def test_unrouted_experts_and_those_of_other_ranks_add_nothing(tokens, own):
+    x, (weights, experts) = randn(tokens, HIDDEN), routed(tokens, among=20)
     gate_up, down = expert_weights()
     unrouted = ~torch.isin(torch.arange(EXPERTS), experts)
     gate_up[unrouted] = down[unrouted] = torch.nan
-    arguments = randn(tokens, HIDDEN), weights, experts, gate_up, down
-    torch.testing.assert_close(OPS[RUN_EXPERTS](*arguments), plain_experts(*arguments).float())
+    out = run_experts(x, weights, experts, gate_up[own], down[own], own.start)
+    expected = plain_experts(x, weights, experts - own.start, gate_up[own], down[own])
+    torch.testing.assert_close(out, expected.float())
 
 
 @pytest.mark.parametrize("tokens", [1, 16, 500])
 def test_work_follows_the_routed_experts(tokens):
     with Products() as products:
-        OPS[RUN_EXPERTS](randn(tokens, HIDDEN), *routed(tokens), *expert_weights())
+        run_experts(randn(tokens, HIDDEN), *routed(tokens), *expert_weights())
     needed = tokens * TOP_K * 2 * 3 * HIDDEN * INNER  # an eighth of the dense work
     assert needed <= products.flops <= 1.25 * needed
 
@@ -106,7 +112,7 @@ def test_a_graph_follows_new_routing(tokens):
     bias, routing = torch.zeros(EXPERTS), Routing(TOP_K, 1, 1, False)
     graph = CpuGraph({})
     with graph.capture():
-        out = OPS[RUN_EXPERTS](x, *OPS[ROUTE_EXPERTS](logits, bias, routing), *parameters)
+        out = run_experts(x, *OPS[ROUTE_EXPERTS](logits, bias, routing, 1.0), *parameters)
 
     for seed, among in enumerate([EXPERTS, TOP_K], start=5):
         x.copy_(randn(tokens, HIDDEN, seed=seed))

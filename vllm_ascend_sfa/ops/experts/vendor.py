@@ -144,7 +144,7 @@ def run_experts_w4a8_unfused(
 
 def combine_experts(results: ExpertRows, weights: Tensor, shared: Tensor | None) -> Tensor:
     if not weights.numel():
-        return results.rows
+        return results.rows[:0]
     # Unused rows may hold NaN, which a zero weight would not hide. Unlike
     # npu_moe_token_unpermute, this operator skips the choices whose row is -1.
     return torch.ops.npu.npu_moe_finalize_routing(

@@ -13,6 +13,7 @@ INDEXER, INT8_INDEXER = "npu_lightning_indexer", "npu_quant_lightning_indexer"
 PAGED, INT8_PAGED = "npu_sparse_flash_attention", "npu_kv_quant_sparse_flash_attention"
 FLAT, SCATTER = "flat view", "npu_scatter_nd_update_"
 GATING, DISPATCH = "npu_moe_gating_top_k", "npu_moe_init_routing_v2"
+FUSED, ACTIVATE = "npu_grouped_matmul_swiglu_quant_v2", "npu_dequant_swiglu_quant"
 MATMUL, COMBINE = "npu_grouped_matmul", "npu_moe_finalize_routing"
 
 
@@ -166,7 +167,16 @@ FAULTS = [
     (MATMUL, {"weight": lambda weight: [strided(weight[0])]}, "contiguous or transposed"),
     (MATMUL, {"weight": lambda w: [w[0][:1]], "group_list": lambda c: c[:1]}, "length 1"),
     (COMBINE, {"drop_pad_mode": 2, "expanded_permuted_rows": T.squeeze}, "out of range"),
-    (COMBINE, {"scales": T.float}, "scales must have a dtype"),
+    (COMBINE, {"scales": T.half}, "scales must have a dtype"),
+    (COMBINE, {"skip1": torch.ones(8, 64)}, "skip1 must have a dtype"),
+    (FUSED, {"x_scale": T.bfloat16}, "x_scale must have a dtype"),
+    (FUSED, {"group_list": lambda counts: counts + 100}, "does not fit"),
+    (FUSED, {"weight_scale": lambda each: [each[0].unsqueeze(1)]}, "weight_scale must have shape"),
+    (ACTIVATE, {"x": T.float}, "x must have a dtype"),
+    (ACTIVATE, {"x": lambda x: x[:, :96].contiguous()}, "multiple of 64"),
+    (ACTIVATE, {"x": T.int}, "weight_scale is required"),
+    (ACTIVATE, {"quant_mode": 0}, "quant_mode"),
+    ("npu_clipped_swiglu", {"x": strided}, "x must be contiguous"),
 ]
 
 
@@ -203,7 +213,7 @@ def test_rows_past_the_last_request_are_unwritten(call):
 def test_rows_of_inactive_experts_are_unwritten(call):
     rows, choice_rows, counts, _ = call(DISPATCH)
     assert 0 < counts.sum() == (choice_rows >= 0).sum() < len(rows)
-    for result in (rows, call(MATMUL)[0]):
+    for result in (rows, call(MATMUL)[0], call("npu_clipped_swiglu")):
         assert result[: counts.sum()].isfinite().all() and result[counts.sum() :].isnan().all()
 
 
