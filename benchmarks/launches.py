@@ -14,7 +14,7 @@ from pathlib import Path
 sys.path[0] = str(Path(__file__).resolve().parents[1])
 
 from benchmarks.tracing import counts, record, traces, upstream_site
-from benchmarks.tracing.cases import CASES, ROOT
+from benchmarks.tracing.cases import BESIDE_WIDE_DCP, CASES, ROOT
 from benchmarks.tracing.record import PLUGINS, Row
 
 
@@ -36,7 +36,7 @@ def run_engines(plugin: str, cases: list[str], folder: Path) -> None:
         environment["HOME"] = str(folder)  # it writes logs there
     command += [sys.executable, "-m", "benchmarks.tracing.engine", plugin, folder, *cases]
     folder.mkdir(parents=True, exist_ok=True)
-    for stale in (trace for case in cases for trace in folder.glob(f"{case}/trace.*")):
+    for stale in (trace for case in cases for trace in folder.glob(f"{case}/**/trace.*")):
         stale.unlink()
     print(f"Tracing {plugin}: {', '.join(cases)}", file=sys.stderr, flush=True)
     with open(folder / "log", "w+") as log:
@@ -51,6 +51,9 @@ def count(plugin: str, name: str, folder: Path) -> list[Row]:
         (folder.parent / f"{plugin}-{name}-{sampling}.txt").write_text(counts.listing(step))
         rows.append({"plugin": plugin, "case": name, "sampling": sampling})
         rows[-1] |= counts.figures(step, case) | counts.mixed_figures(mixed)
+    if (plugin, name) == ("ours", BESIDE_WIDE_DCP):
+        (step,) = traces.first_rank(folder / name / "picks")
+        rows = [row | counts.pick_figures(step) for row in rows]
     return rows
 
 

@@ -96,6 +96,10 @@ CASES = {
 }
 
 
+# The load of `picks.py`, which is traced beside this case of ours.
+WIDE_DCP, BESIDE_WIDE_DCP = Case(dcp=16), "dcp_mtp"
+
+
 def _description(routed: str) -> dict[str, Any]:
     """As in the published checkpoints: static attention, a float indexer and dynamic MLPs."""
 

@@ -2,6 +2,7 @@
 
 import re
 from collections import Counter
+from collections.abc import Callable
 from itertools import groupby
 from typing import Any
 
@@ -12,9 +13,10 @@ from benchmarks.tracing.cases import (
     REUSING_LAYER,
     SAMPLINGS,
     STEP_TOKENS,
+    WIDE_DCP,
     Case,
 )
-from benchmarks.tracing.traces import Event, Step
+from benchmarks.tracing.traces import Event, Operand, Step
 from benchmarks.tracing.traffic import Accountant, len_of, wire_bytes
 
 _SWEEPS_ROWS = re.compile(r"DynamicQuant|Swi[gG]lu")
@@ -73,6 +75,19 @@ def mixed_figures(step: Step | None) -> dict[str, int]:
         return {}
     launches = sum(each.kind in ("launch", "aclop") for each in step.events)
     return {"mixed_eager": launches, "mixed_waits": _waits(step)}
+
+
+def pick_figures(step: Step) -> dict[str, int]:
+    """Bytes for each pick that the rank owns: of the picks and their rows, and with the heads'."""
+    accountant = Accountant(WIDE_DCP)
+    owned = step.tokens * WIDE_DCP.config()["index_topk"] // WIDE_DCP.dcp
+    launches = [each for each in step.events if each.kind == "launch"]
+
+    def moved(wanted: Callable[[Operand], bool]) -> int:
+        traffic = [accountant.of_launch(each, wanted) for each in launches]
+        return sum(each.read + each.written for each in traffic) // owned
+
+    return {"pick_bytes": moved(accountant.is_per_pick), "pick_bytes_with_heads": moved(bool)}
 
 
 def _waits(step: Step) -> int:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from benchmarks.pages import PERFORMANCE, README, ROOT, write_section
-from benchmarks.tracing.cases import CASES, SAMPLINGS
+from benchmarks.tracing.cases import BESIDE_WIDE_DCP, CASES, SAMPLINGS
 from benchmarks.tracing.upstream_site import VERSION
 
 Row = dict[str, Any]
@@ -23,6 +23,10 @@ def write(rows: list[Row]) -> None:
     write_section(README, "launches", _headline(known))
     write_section(PERFORMANCE, "launches", _by_case(known, _LAUNCHES))
     write_section(PERFORMANCE, "bytes", _by_case(known, _BYTES))
+    picks = known["ours", BESIDE_WIDE_DCP, "greedy"]
+    sizes = [_count(key)(picks) for key in ("pick_bytes", "pick_bytes_with_heads")]
+    head = "Bytes for each owned pick", "The picks and their rows", "With queries and results"
+    write_section(PERFORMANCE, "picks", _table(head, [["int8 cache, DCP 16", *sizes]]))
 
 
 def _count(key: str) -> Callable[[Row], str]:

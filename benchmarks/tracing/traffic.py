@@ -6,9 +6,10 @@ some rows, and strided operands, which CANN first copies.
 
 import math
 import re
+from collections.abc import Callable
 from typing import NamedTuple
 
-from benchmarks.tracing.cases import BLOCK_SIZE, CONTEXT, MAX_MODEL_LEN, Case
+from benchmarks.tracing.cases import BLOCK_SIZE, CONTEXT, MAX_MODEL_LEN, STEP_TOKENS, Case
 from benchmarks.tracing.traces import Event, Operand
 
 _GATHERS = re.compile(r"^(Embedding|Index|IndexSelect|Gather|GatherV\d|Take)$")
@@ -16,7 +17,7 @@ _SCATTERS = re.compile(r"Scatter|IndexPut|IndexCopy|IndexFill|IndexAdd|InplacePu
 _OVERWRITES = re.compile(r"^Inplace(Copy|Fill\w+|Zero|One|Uniform|Random\w*)$")
 # These read a transposed matrix where it lies.
 _PRODUCTS = re.compile(r"Mat[mM]ul|^(Add|Badd)?[bB]?[mM]m")
-_ATTENDS = re.compile(r"Attention|picks|picked")
+_ATTENDS = re.compile(r"Attention|gather_picks")
 _SCORES = re.compile(r"LightningIndexer")
 
 
@@ -30,12 +31,14 @@ class Accountant:
     def __init__(self, case: Case) -> None:
         self._case, self._config = case, case.config()
 
-    def of_launch(self, launch: Event) -> Traffic:
+    def of_launch(self, launch: Event, wanted: Callable[[Operand], bool] = bool) -> Traffic:
         read = written = hidden = 0
         for position, operand in enumerate(launch.operands):
+            if not wanted(operand):
+                continue
             size = self._touched(launch, position)
-            is_table = size < operand.size
-            updated = operand.role == "changed" and not (is_table or _OVERWRITES.match(launch.name))
+            only_written = size < operand.size or launch.is_custom or _OVERWRITES.match(launch.name)
+            updated = operand.role == "changed" and not only_written
             read += size * (operand.role == "read" or updated)
             written += size * (operand.role != "read")
             if _is_copied(launch, operand) and not self._is_cache(operand):
@@ -54,12 +57,21 @@ class Accountant:
             return min(operand.size, self._tokens(launch) * operand.size // operand.shape[0])
         if launch.is_custom and self._is_history(operand):
             return self._tokens(launch) * operand.size // math.prod(operand.shape)
-        if launch.is_custom and operand.role == "changed":
-            return min(operand.size, self._tokens(launch) * operand.size // len_of(operand))
+        if launch.is_custom and len_of(operand) == STEP_TOKENS:  # a buffer for the largest step
+            return self._tokens(launch) * operand.size // STEP_TOKENS
+        if _ATTENDS.search(name) and self._is_picked_rows(operand):
+            return operand.size // self._case.dcp
         return operand.size
 
     def _is_cache(self, operand: Operand) -> bool:
         return len_of(operand) % self._case.blocks == 0
+
+    def is_per_pick(self, operand: Operand) -> bool:
+        return self._is_cache(operand) or self._config["index_topk"] in operand.shape
+
+    def _is_picked_rows(self, operand: Operand) -> bool:
+        """There is room for every pick, and a rank uses the rows of those that it owns."""
+        return operand.shape[1:2] == [self._config["index_topk"]] and len(operand.shape) > 2
 
     def _is_history(self, operand: Operand) -> bool:
         """Each request's tokens so far, or how often it has used each."""
