@@ -85,7 +85,11 @@ def test_a_healthy_950_passes_with_timings(doctor):
         status, rows = doctor()
     assert rows["tested on"] == "NPU 0, 950, 2.0 GiB"
     assert re.fullmatch(r"passed +replay [\d.]+ ms, eager [\d.]+ ms", rows["graph"])
-    for name in (*PORTABLE, *(f"{name}, fp8" for name in C8_OPERATORS)):
+    assert re.match("portable +passed", rows["keep_top_tokens"])
+    for name in (
+        *PORTABLE.keys() - {"keep_top_tokens"},
+        *(f"{name}, fp8" for name in C8_OPERATORS),
+    ):
         assert re.match(r"ascend +passed +ascend [\d.]+ ms, portable [\d.]+ ms", rows[name]), name
     assert rows["HCCL"].startswith("skipped")
     assert (status, rows["result"], rows.get("remedy")) == (0, "READY", None)
