@@ -94,7 +94,7 @@ def replacements(device: Device) -> Mapping[str, object]:
         # The decoder layer is not pluggable, and only it can join the sums of its two halves.
         "vllm.model_executor.models.deepseek_v2.DeepseekV2DecoderLayer": DecoderLayer,
         "vllm.model_executor.models.deepseek_mtp.DeepseekV2DecoderLayer": DecoderLayer,
-        # vLLM's reads host tensors during capture, which the CPU's graph takes for the device's.
+        # vLLM's goes over the ranks' token counts again in every MoE layer of an eager step.
         "vllm.forward_context.DPMetadata": DPTokenCounts,
         # vLLM takes pinned memory to be mapped into the device, which needs its CUDA extension.
         "vllm.v1.worker.gpu.buffer_utils.is_uva_available": lambda: False,

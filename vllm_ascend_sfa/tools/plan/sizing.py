@@ -9,7 +9,7 @@ from vllm.config import VllmConfig
 from vllm.v1.core.kv_cache_planning import get_global_kv_cache_groups, get_kv_cache_configs
 from vllm.v1.core.kv_cache_utils import get_kv_cache_capacity
 
-from vllm_ascend_sfa.device import npu_environment
+from vllm_ascend_sfa.device.npu import environment as npu_environment
 from vllm_ascend_sfa.errors import ConfigurationError
 from vllm_ascend_sfa.operators import operator_shapes
 from vllm_ascend_sfa.ops.catalogue import used_operators
