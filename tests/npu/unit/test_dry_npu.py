@@ -181,3 +181,12 @@ def test_any_command_gets_the_chip_a_trace_and_refusals_but_no_strictness(tmp_pa
     assert "aclnnArange uint8[8] is refused on A2" in result.stderr
     (trace,) = tmp_path.iterdir()
     assert "eager launch aclnnErfinv float32[2] float32[2] !UNLISTED\n" in trace.read_text()
+
+
+def test_without_values_only_small_tensors_are_computed(monkeypatch):
+    large = ones(1 << 20)
+    monkeypatch.setenv("DRY_NPU_NO_VALUES", "1")
+    with card.watching() as launches:
+        small, total = ones(4) + 1, large.add_(1).sum()
+    assert {"InplaceAdds", "ReduceSum"} <= {call.kernel for call in launches}
+    assert (small.tolist(), total.item(), large[:2].tolist()) == ([2] * 4, 0, [1, 1])
