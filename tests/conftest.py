@@ -1,5 +1,6 @@
 import gc
 import os
+from contextlib import suppress
 from functools import cache
 
 import pytest
@@ -19,8 +20,12 @@ if dry_npu.is_active():
 
 
 def pytest_configure():
-    """Tensors here are small, so OpenMP's threads would mostly spin while they wait for a core."""
+    # Tensors here are small, so OpenMP's threads would mostly spin while they wait for a core.
     os.environ.setdefault("OMP_NUM_THREADS", "1")
+    # gloo's thread spins on a lock if it wakes up and takes the core from the lock's holder. Under
+    # this policy, which child processes inherit, a thread that wakes up waits for its turn.
+    with suppress(OSError):
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 
 @pytest.hookimpl(wrapper=True)

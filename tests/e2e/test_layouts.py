@@ -1,6 +1,7 @@
 """Every layout computes what transformers does. One engine serves all the tests of a layout."""
 
 import pytest
+from vllm import SamplingParams
 
 from tests.e2e.engines import (
     ON_CPU,
@@ -13,6 +14,7 @@ from tests.e2e.engines import (
 )
 from vllm_ascend_sfa.tools.comparison.recording import NEW_TOKENS, make_prompts, run_engine
 
+ONE_TOKEN = SamplingParams(max_tokens=1, temperature=0)
 V32, GLM = "deepseek_v32", "glm_moe_dsa"
 SMALL_BLOCKS = {"block_size": 16, "num_gpu_blocks_override": 48 * 8}
 # V3.2 runs on four ranks in four_card/ and test_query_split.py, and under PCP alone in test_mtp.py.
@@ -52,11 +54,11 @@ def test_one_token_chunks_are_prefills(llm):
 
 def test_a_cached_prefix_gives_the_same_answer(llm):
     prefix = standard_prompts(llm)[-1]
-    llm.generate({"prompt_token_ids": prefix}, use_tqdm=False)
+    llm.generate({"prompt_token_ids": prefix}, ONE_TOKEN, use_tqdm=False)
     prompt = prefix[:-20] + make_prompts([30], seed=2)[0]
     page = _tokens_in_a_block(config_of(llm))
 
-    (output,) = llm.generate({"prompt_token_ids": prompt}, use_tqdm=False)
+    (output,) = llm.generate({"prompt_token_ids": prompt}, ONE_TOKEN, use_tqdm=False)
     assert output.num_cached_tokens == (len(prefix) - 20) // page * page > 0
     assert_matches_transformers(llm, [prompt], new_tokens=4, prompt_logprobs=False)
 
@@ -78,7 +80,9 @@ def test_a_steady_step_waits_once_and_exchanges_once_a_layer(llm):
     parallel, layers = config.parallel_config, config.model_config.hf_config.num_hidden_layers
     attention_exchanges = layers * (parallel.decode_context_parallel_size > 1)
     # Under PCP all layers but the dense one end in a reduce-scatter, which is an exchange in gloo.
-    expert_exchanges = (layers - 1) * (parallel.prefill_context_parallel_size > 1)
+    # With TP as well, a step this small is pooled and takes all-reduces only.
+    scatters = parallel.prefill_context_parallel_size > 1 and parallel.tensor_parallel_size == 1
+    expert_exchanges = (layers - 1) * scatters
     llm.collective_rpc("count_steps")
     run_engine(llm, make_prompts([130]), new_tokens=6, prompt_logprobs=False)
     for steps in llm.collective_rpc("counted_steps"):

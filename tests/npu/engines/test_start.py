@@ -45,6 +45,6 @@ def test_the_demo_serves_on_four_ranks_with_no_fallback_and_nothing_on_the_ai_cp
         captured = "\n".join(re.findall(r"^captured .*", trace, re.M))
         serving = trace[trace.rindex("captured begin") :]
         assert "eager replay" in serving
-        for expected in ("ascendc:write_main_c8", "ascendc:write_indexer_c8", "hccl AlltoAll"):
+        for expected in ("ascendc:store_latent", "ascendc:store_indexer_key", "hccl AlltoAll"):
             assert expected in captured
         assert not re.findall(r".* !\w+$", captured + serving, re.M)
