@@ -3,7 +3,6 @@
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 
-import torch
 from torch import Tensor
 
 from vllm_ascend_sfa.cache.formats import FP8
@@ -26,9 +25,7 @@ _MOST_NAMED = 5
 
 
 def checked(
-    stream: Stream,
-    manifest: Manifest,
-    is_unread: Callable[[str], bool]
+    stream: Stream, manifest: Manifest, is_unread: Callable[[str], bool]
 ) -> Iterator[tuple[str, Tensor]]:
     """The manifest's tensors, or an error for one that is misshapen, unknown or missing."""
     missing = {name for name, stored in manifest.tensors.items() if stored.required}

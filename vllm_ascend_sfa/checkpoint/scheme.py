@@ -93,7 +93,9 @@ class ExpertWeights(_Weights):
     Its operator is called like `run_experts_w8a8`, on rows from `quantise_tokens`.
     """
 
-    def __init__(self, experts: int, widths: Sequence[int], inputs: int, dtype: torch.dtype) -> None:
+    def __init__(
+        self, experts: int, widths: Sequence[int], inputs: int, dtype: torch.dtype
+    ) -> None:
         super().__init__(widths)
 
     def place(self, expert: int, part: int, share: Share, tensors: Tensors) -> None:

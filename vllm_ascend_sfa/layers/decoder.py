@@ -6,13 +6,13 @@ from torch import Tensor, nn
 from vllm.config import VllmConfig
 from vllm.model_executor.models.deepseek_v2 import DeepseekV2DecoderLayer, DeepseekV2MoE
 
+from vllm_ascend_sfa.device import current_device
 from vllm_ascend_sfa.moe.block import MoEBlock
 from vllm_ascend_sfa.moe.exchange import Pool
-from vllm_ascend_sfa.moe.mlp import put_floats_in_nz, use_operators
 from vllm_ascend_sfa.moe.hints import note_idle_hints
-from vllm_ascend_sfa.device import current_device
-from vllm_ascend_sfa.settings.parsed import settings_of
+from vllm_ascend_sfa.moe.mlp import put_floats_in_nz, use_operators
 from vllm_ascend_sfa.operators import operators_for
+from vllm_ascend_sfa.settings.parsed import settings_of
 
 
 class DecoderLayer(DeepseekV2DecoderLayer):

@@ -17,10 +17,10 @@ from vllm_ascend_sfa.moe.exchange import Pool, gather, holder_groups, scatter_su
 from vllm_ascend_sfa.moe.method import RoutedExpertsMethod
 from vllm_ascend_sfa.moe.mlp import takes_token_scales, use_operators
 from vllm_ascend_sfa.operators import operators_for
-from vllm_ascend_sfa.ops.shapes import Routing
 from vllm_ascend_sfa.ops.experts import COMBINE_EXPERTS, ROUTE_EXPERTS
 from vllm_ascend_sfa.ops.experts.operands import ExpertRows, Held
 from vllm_ascend_sfa.ops.linear.operands import Int8Rows
+from vllm_ascend_sfa.ops.shapes import Routing
 from vllm_ascend_sfa.settings.parsed import settings_of
 
 

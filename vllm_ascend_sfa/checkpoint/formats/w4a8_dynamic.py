@@ -34,7 +34,9 @@ def _tensors(matrix: Matrix) -> dict[str, Stored]:
 class Int4Experts(ExpertWeights):
     operators = RUN_EXPERTS_W4A8, QUANTISE_TOKENS
 
-    def __init__(self, experts: int, widths: Sequence[int], inputs: int, dtype: torch.dtype) -> None:
+    def __init__(
+        self, experts: int, widths: Sequence[int], inputs: int, dtype: torch.dtype
+    ) -> None:
         super().__init__(experts, widths, inputs, dtype)
         if widths[0] % 2:
             raise ConfigurationError(

@@ -63,7 +63,9 @@ class DynamicLinear(LinearWeights):
 class Int8Experts(ExpertWeights):
     operators = RUN_EXPERTS_W8A8, QUANTISE_TOKENS
 
-    def __init__(self, experts: int, widths: Sequence[int], inputs: int, dtype: torch.dtype) -> None:
+    def __init__(
+        self, experts: int, widths: Sequence[int], inputs: int, dtype: torch.dtype
+    ) -> None:
         super().__init__(experts, widths, inputs, dtype)
         scale_dtype = down_scale_dtype(dtype) if len(widths) == 1 else torch.float32
         self.values = parameter(torch.empty(experts, sum(widths), inputs, dtype=torch.int8).mT)

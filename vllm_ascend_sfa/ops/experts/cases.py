@@ -51,7 +51,10 @@ def run_experts_w8a8(inputs: Inputs) -> list[ProbeCase]:
 
 def run_experts_w4a8(inputs: Inputs) -> list[ProbeCase]:
     count, hidden, width = _sizes(inputs)
-    stacks = _int4_stack(inputs, count, 2 * width, hidden), _int4_stack(inputs, count, hidden, width)
+    stacks = (
+        _int4_stack(inputs, count, 2 * width, hidden),
+        _int4_stack(inputs, count, hidden, width),
+    )
     arguments = int8_rows(inputs, hidden), *_choices(inputs), *stacks, inputs.shapes.dtype
     return [ProbeCase(arguments, (_REQUANTISED_ERROR,), _by_choice, weights=(3, 4))]
 
