@@ -19,8 +19,9 @@ _COPIES_WHILE_MERGING = 5
 def exchange_workspace_bytes(dcp_size: int, tokens: int, heads: int, top_k: int) -> int:
     if dcp_size == 1:
         return 0
-    heads_bytes = dcp_size * tokens * heads * (LATENT_WIDTH + ROPE_WIDTH) * 4
-    return _COPIES_WHILE_MERGING * heads_bytes + gathered_rows_bytes(tokens, top_k)
+    values = _COPIES_WHILE_MERGING * dcp_size * tokens * heads * (LATENT_WIDTH + ROPE_WIDTH)
+    # The portable path holds fp32 values. The kernels hold 16-bit ones, and the picked rows.
+    return max(4 * values, 2 * values + gathered_rows_bytes(tokens, top_k))
 
 
 def gather_heads(latent: torch.Tensor, rope: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
