@@ -1,12 +1,13 @@
 """What a declaration accepts, refuses and hands to its kernel."""
 
+import re
 import struct
 
 import pytest
 import torch
 
-from tests.kernels.build import CompileError
-from tests.kernels.kit import compiled
+from tests.kernels.build import REPO_ROOT, CompileError
+from tests.kernels.kit import check, compiled
 
 SOURCE = """#include "vector_helpers.h"
 ASCEND_SFA_SIZES(Sizes, uint32_t rows, x_stride0, has_bias;  // a comment
@@ -95,3 +96,10 @@ def test_a_bad_call_is_refused(kernel, change, message):
 def test_a_declaration_that_does_not_fit_its_kernel_is_refused(old, new, message):
     with pytest.raises(CompileError, match=message):
         compiled("example", SOURCE.replace(old, new))
+
+
+def test_the_manuals_example_works():
+    (source,) = re.findall(r"```cpp\n(.*?)```", (REPO_ROOT / "docs/kernels.md").read_text(), re.S)
+    x, y = torch.arange(5000.0).view(100, 50)[:, 3:27], torch.zeros(100, 24)
+    counts = check(compiled("double_rows", source), lambda x, y: y.copy_(2 * x), [x, y])
+    assert (counts.moved_bytes(), counts.writing_cores) == (2 * y.nbytes, 48)
