@@ -32,7 +32,7 @@ class FloatRows {
     blocks_ = allocate<float>(pipe, kMaxRows * kWordsPerBlock);
   }
 
-  // The width is a multiple of 64, up to 4,096.
+  // The width is a multiple of 64.
   __aicore__ inline void load(const LocalTensor<uint16_t>& input, uint32_t rows, uint32_t width) {
     reshape(rows, width);
     widen(values, input, dtype_, count());
@@ -46,6 +46,13 @@ class FloatRows {
 
   __aicore__ inline void store(const LocalTensor<uint16_t>& output) {
     narrow(output, values, dtype_, count());
+    PipeBarrier<PIPE_V>();
+  }
+
+  __aicore__ inline void add(const LocalTensor<uint16_t>& input) {
+    widen(work, input, dtype_, count());
+    PipeBarrier<PIPE_V>();
+    Add(values, values, work, static_cast<int32_t>(count()));
     PipeBarrier<PIPE_V>();
   }
 
@@ -142,18 +149,17 @@ class FloatRows {
     const int32_t rows = static_cast<int32_t>(rows_);
     Duplicate(results, 0.0f, static_cast<int32_t>(lanes()));
     if (width_ == kTileWidth) {
-      const BinaryRepeatParams strides(1, 1, 1, kTileBlocks, kTileBlocks, kTileBlocks);
-      const uint8_t repeats = static_cast<uint8_t>(rows_);
-      if constexpr (kind == ReduceType::SUM) {
-        Add(work, work, work[kWordsPerRepeat], kWordsPerRepeat, repeats, strides);
-      } else {
-        Max(work, work, work[kWordsPerRepeat], kWordsPerRepeat, repeats, strides);
-      }
-      PipeBarrier<PIPE_V>();
+      fold<kind>(kWordsPerRepeat, rows_, kTileBlocks);
       ReduceRepeat<kind>(results, work, kWordsPerRepeat, rows, 1, 1, kTileBlocks,
                          ReduceOrder::ORDER_ONLY_VALUE);
     } else {
-      const int32_t parts = static_cast<int32_t>(width_ / kWordsPerRepeat);
+      int32_t parts = static_cast<int32_t>(width_ / kWordsPerRepeat);
+      // Two reductions of 64 cover 4,096 values. A wider row is the only one of its batch.
+      constexpr uint32_t kCovered = kWordsPerRepeat * kWordsPerRepeat;
+      if (width_ > kCovered) {
+        fold<kind>(kCovered, (width_ - kCovered) / kWordsPerRepeat, kRepeatBlocks);
+        parts = kWordsPerRepeat;
+      }
       for (uint32_t row = 0; row < rows_; ++row) {
         ReduceRepeat<kind>(partial_[row * kWordsPerRepeat], work[row * width_], kWordsPerRepeat,
                            parts, 1, 1, kRepeatBlocks, ReduceOrder::ORDER_ONLY_VALUE);
@@ -206,6 +212,18 @@ class FloatRows {
  private:
   static constexpr uint8_t kRepeatBlocks = kWordsPerRepeat / kWordsPerBlock;
   static constexpr uint8_t kTileBlocks = kTileWidth / kWordsPerBlock;
+
+  // Merges into runs of 64 values of `work`, `stride` blocks apart, those `distance` further on.
+  template <ReduceType kind>
+  __aicore__ inline void fold(uint32_t distance, uint32_t runs, uint8_t stride) {
+    const BinaryRepeatParams strides(1, 1, 1, stride, stride, stride);
+    if constexpr (kind == ReduceType::SUM) {
+      Add(work, work, work[distance], kWordsPerRepeat, static_cast<uint8_t>(runs), strides);
+    } else {
+      Max(work, work, work[distance], kWordsPerRepeat, static_cast<uint8_t>(runs), strides);
+    }
+    PipeBarrier<PIPE_V>();
+  }
 
   __aicore__ inline void find_means() {
     reduce_work<ReduceType::SUM>(statistics_);

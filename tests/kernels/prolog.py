@@ -8,7 +8,7 @@ from torch import Tensor
 
 from tests.kernels.kit import noise
 from vllm_ascend_sfa.ops.catalogue import portable_operators
-from vllm_ascend_sfa.ops.linear import portable as linear
+from vllm_ascend_sfa.ops.norm_rope import RMS_NORM_QUANTISED
 from vllm_ascend_sfa.ops.norm_rope import portable as norm_rope
 from vllm_ascend_sfa.ops.prolog import composed
 from vllm_ascend_sfa.ops.prolog.arguments import LayerNorm, Rope
@@ -95,27 +95,27 @@ def rotate_query(rope, latent, cos, sin, query):
         query[..., :512] = latent
 
 
-def norm_call(tokens: int, width: int, dtype=torch.bfloat16, kind="dynamic", normed=True) -> list:
-    """`kind` is "dynamic", "static", or None for no int8 rows. The static step saturates some."""
-    static = [torch.tensor([0.02]), torch.tensor([-7], dtype=torch.int32)]
+def norm_call(tokens: int, width: int, dtype=torch.bfloat16, static=False, residual=False) -> list:
+    """The static step saturates the largest results."""
+    calibration = [torch.tensor([0.02]), torch.tensor([-7], dtype=torch.int32)]
     return [
         sliced(tokens, width, dtype=dtype),
+        sliced(tokens, width, dtype=dtype, seed=4) if residual else None,
         normal(width, dtype=dtype, seed=2),
-        *(static if kind == "static" else [None, None]),
-        noise(tokens, width, dtype=dtype) if normed else None,
-        noise(tokens, width, dtype=torch.int8) if kind else None,
-        noise(tokens, dtype=torch.float32) if kind == "dynamic" else None,
+        *(calibration if static else [None, None]),
+        noise(tokens, width, dtype=dtype) if residual else None,
+        noise(tokens, width, dtype=dtype),
+        noise(tokens, width, dtype=torch.int8),
+        None if static else noise(tokens, dtype=torch.float32),
         EPSILON,
     ]
 
 
-def rms_norm_quantise(x, weight, step, zero_point, normed, values, scales, epsilon):
-    result = norm_rope.rms_norm(x, weight, epsilon)
-    if step is None:
-        rows = linear.quantise_tokens(result)
-    else:
-        rows = linear.quantise_static(result, step, zero_point)
-    _fill((normed, values, scales), (result, rows.values, rows.scales))
+def rms_norm_quantised(x, residual, weight, step, zero_point, *rest):
+    *outputs, epsilon = rest
+    static = None if step is None else (step, zero_point)
+    (normed, rows), total = OPS[RMS_NORM_QUANTISED](x, residual, weight, epsilon, static)
+    _fill(outputs, (total, normed, *rows))
 
 
 def _fill(outputs, results) -> None:

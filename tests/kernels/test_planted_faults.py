@@ -1,9 +1,11 @@
 """Each test edits a copy of the kernel source, and the host model has to notice."""
 
+import re
+
 import pytest
 import torch
 
-from tests.kernels.build import ARCH_950, CompileError, declared_kernels, run_compiler
+from tests.kernels.build import ARCH_950, KERNEL_DIR, CompileError, declared_kernels, run_compiler
 from tests.kernels.cases import (
     INDEXER,
     KERNELS,
@@ -109,7 +111,7 @@ BROKEN_RULES = {
         QUANTIZER, "magnitudes, kInfinityBits", "magnitudes, 0x7FFFFFFF", "NaN is undocumented",
     ),
     "partial overlap": (
-        ROWS, "Max(work, work, work[kWordsPerRepeat]", "Max(work, work, work[8]", "overlap",
+        ROWS, "Max(work, work, work[distance]", "Max(work, work, work[8]", "overlap",
     ),
     "uninitialised lanes": (ROWS, "Duplicate(results", "// Duplicate(results", "undefined bytes"),
     "two cores in a block of scales": (
@@ -123,7 +125,9 @@ BROKEN_RULES = {
     ),
     "copy of half an element": (IO, "(width_ * sizeof(T))", "(width_ * 2 - 1)", "splits an"),
     "too many buffers": (
-        HELPERS, "pipe.InitBuffer(", "for (int i = 0; i < 64; ++i) pipe.InitBuffer(", "64 buffers",
+        HELPERS, "pipe.InitBuffer(",
+        "for (int i = 0; i < 64; ++i) pipe.InitBuffer(offsets_buffer_, 32);\npipe.InitBuffer(",
+        "64 buffers",
     ),
     "destination stride 0": (ROWS, "Params(1, 8)", "Params(0, 8)", "block stride is 0"),
     "integer overflow": (SCANNER, "kGroupBits = 15", "kGroupBits = 27", "overflows"),
@@ -190,15 +194,15 @@ def test_the_sanitisers_watch_the_kernels_own_code():
         wrong_bytes(BATCH, "found_ <= kRows &&", "found_ <= 2 * kRows &&", sanitized=True)
 
 
-@pytest.mark.parametrize("kernel", declared_kernels())
+@pytest.mark.parametrize("source", sorted(KERNEL_DIR.glob("*.asc")), ids=lambda path: path.name)
 @pytest.mark.parametrize("cpu_debug", [False, True])
-def test_canns_compiler_reads_the_device_launch_in_every_run_mode(kernel, cpu_debug, tmp_path):
+def test_canns_compiler_reads_the_device_launch_in_every_run_mode(source, cpu_debug, tmp_path):
     """The vendor's samples keep <<<>>> under ASCENDC_CPU_DEBUG, and include one more header."""
     for header in ("kernel_operator.h", "cpu_debug_launch.h"):
         (tmp_path / header).write_text(f"read {header}")
     mode = ["-DASCENDC_CPU_DEBUG"] * cpu_debug
-    text = run_compiler(
-        "-E", "-x", "c++", *mode, f"-I{tmp_path}", declared_kernels()[kernel].source
-    )
-    assert f"{kernel}_kernel<<<call.cores, 0, stream>>>" in text and "host_model" not in text
+    text = run_compiler("-E", "-x", "c++", *mode, f"-I{tmp_path}", source)
+    launched = re.findall(r"(\w+)_kernel<<<call.cores, 0, stream>>>", text)
+    assert launched == [name for name, each in declared_kernels().items() if each.source == source]
+    assert launched and "host_model" not in text
     assert ("read cpu_debug_launch.h" in text.partition("read kernel_operator.h")[2]) == cpu_debug

@@ -22,7 +22,8 @@ from tests.kernels.prolog import indexer_query_call, key_call, latent_call, norm
 
 BF16, FP16 = torch.bfloat16, torch.float16
 LATENT, KEY, INDEXER_QUERY = "store_latent", "store_indexer_key", "prepare_indexer_query"
-QUERY, NORM = "rotate_query", "rms_norm_quantise"
+QUERY, NORM = "rotate_query", "rms_norm_quantised"
+FIRST_OUTPUT = {LATENT: 6, KEY: 6, INDEXER_QUERY: 4, QUERY: 4, NORM: 5}
 
 
 def nearly_equal(actual: Tensor, expected: Tensor) -> None:
@@ -80,10 +81,11 @@ def calls(dtype: torch.dtype, tokens: int) -> list[tuple[str, list]]:
         (INDEXER_QUERY, indexer_query_call(few, 32, dtype, int8=False, interleaved=True)),
         (INDEXER_QUERY, indexer_query_call(tokens, 5, dtype, int8=False, weights=torch.float32)),
         *((QUERY, query_call(few, heads, dtype, packed)) for heads in (1, 37) for packed in both),
-        *((NORM, norm_call(tokens, width, dtype)) for width in (64, 128, 1536, 4096)),
-        *((NORM, norm_call(tokens, width, dtype, "static")) for width in (128, 192, 2048)),
-        (NORM, norm_call(tokens, 1536, dtype, "static", normed=False)),
-        (NORM, norm_call(tokens, 1536, dtype, None)),
+        *((NORM, norm_call(tokens, width, dtype)) for width in (64, 128, 1536)),
+        *((NORM, norm_call(tokens, width, dtype, static=True)) for width in (128, 2048)),
+        *((NORM, norm_call(tokens, 192, dtype, static, residual=True)) for static in both),
+        *((NORM, norm_call(few, width, dtype, residual=True)) for width in (4096, 4160, 8192)),
+        (NORM, norm_call(few, 7168, dtype, static=True, residual=True)),
     ]
 
 
@@ -114,7 +116,7 @@ def test_a_row_of_zeros_or_with_no_number_spares_its_neighbours(bad):
         for each in results:
             host_kernel(name)(*each)
         slots = call[5] if name in (LATENT, KEY) else torch.arange(len(call[0]))
-        for before, after in list(zip(*results, strict=True))[6 if name in (LATENT, KEY) else 4 :]:
+        for before, after in list(zip(*results, strict=True))[FIRST_OUTPUT[name] :]:
             if torch.is_tensor(before):
                 others = torch.arange(len(before)) != slots[2]
                 assert torch.equal(as_bytes(before[others]), as_bytes(after[others]))
@@ -127,7 +129,7 @@ def test_a_row_with_a_nan_reads_back_as_nan():
     for name, call in ((LATENT, latent), (KEY, key), (INDEXER_QUERY, query), (NORM, norm)):
         call[0][0, ..., 9] = torch.nan
         host_kernel(name)(*call)
-    for scales in (latent[6][1:, 640:].view(torch.float32), key[7][1:], query[5], norm[6]):
+    for scales in (latent[6][1:, 640:].view(torch.float32), key[7][1:], query[5], norm[8]):
         assert scales[0].isnan().all() and scales[1].isfinite().all()
 
 
@@ -172,11 +174,14 @@ FAULTS = {
         QUERY, query_call(3, 4), None, "kCosines], token", "kCosines], 0", None,
     ),
     "rows taken for dense": (QUERY, query_call(3, 4), IO, "gap_bytes(step)", "0", None),
+    "the end of a wide row is left out": (
+        NORM, norm_call(2, 7168), ROWS, "fold<kind>(kCovered", "// fold<kind>(kCovered", None,
+    ),
     "no zero point": (
-        NORM, norm_call(9, 192, kind="static"), None, "zero_point_, c", "0.0f, c", None,
+        NORM, norm_call(9, 192, static=True), None, "zero_point_, c", "0.0f, c", None,
     ),
     "the step is read before it arrives": (
-        NORM, norm_call(9, 192, kind="static"), None, "synchronize<HardEvent::MTE2_S>(pipe);", "",
+        NORM, norm_call(9, 192, static=True), None, "synchronize<HardEvent::MTE2_S>(pipe);", "",
         "race in UB",
     ),
 }  # fmt: skip

@@ -35,7 +35,10 @@ QUERIES = {
     ("rotate_query", "packed"): (
         prolog.query_call, {"heads": 8}, 8 * 576 * 2 + _TABLES, 8 * 576 * 2,
     ),
-    ("rms_norm_quantise", "with scales"): (
+    ("rms_norm_quantised", "static, residual"): (
+        prolog.norm_call, {"width": 7168, "static": True, "residual": True}, 7168 * 4, 7168 * 5,
+    ),
+    ("rms_norm_quantised", "query with scales"): (
         prolog.norm_call, {"width": 1536}, 1536 * 2, 1536 * 3 + 4,
     ),
 }  # fmt: skip

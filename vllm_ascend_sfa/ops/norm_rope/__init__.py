@@ -16,9 +16,9 @@ from vllm_ascend_sfa.ops.linear import (
     QUANTISE_STATIC,
     QUANTISE_TOKENS,
 )
-from vllm_ascend_sfa.ops.norm_rope import cases, portable, vendor
+from vllm_ascend_sfa.ops.norm_rope import cases, kernels, portable, vendor
 from vllm_ascend_sfa.ops.norm_rope.operands import Calibration, Normed
-from vllm_ascend_sfa.ops.operator import Composition, Operator, Operators, Portable, Vendor
+from vllm_ascend_sfa.ops.operator import Composition, Kernel, Operator, Operators, Portable, Vendor
 
 
 def _rms_norm(x: Tensor, weight: Tensor, epsilon: float) -> None:
@@ -90,7 +90,12 @@ ROPE = Operator(
 RMS_NORM_QUANTISED = Operator(
     "rms_norm_quantised",
     _rms_norm_quantised,
-    (Composition(_norm_then_quantise, (RMS_NORM, ADD_RMS_NORM, QUANTISE_STATIC, QUANTISE_TOKENS)),),
+    (
+        Kernel(kernels.rms_norm_quantised, limits=[sixteen_bits, kernels.width_limits]),
+        Composition(
+            _norm_then_quantise, (RMS_NORM, ADD_RMS_NORM, QUANTISE_STATIC, QUANTISE_TOKENS)
+        ),
+    ),
     cases.rms_norm_quantised,
     used=lambda shapes: LINEAR_W8A8.used(shapes) or LINEAR_W8A8_STATIC.used(shapes),
 )
