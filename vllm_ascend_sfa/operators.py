@@ -6,6 +6,7 @@ from functools import cache
 from typing import Any
 
 import torch
+from vllm import envs
 from vllm.config import CUDAGraphMode, VllmConfig
 from vllm.distributed.parallel_state import get_world_group
 
@@ -114,9 +115,29 @@ def operator_shapes(config: VllmConfig, layer: LayerSpec | None = None) -> Opera
             model.renormalises_routing,
         ),
         weight_operators=getattr(config.quant_config, "operators", OperatorShapes.weight_operators),
+        pcp_size=pcp,
+        fuses_prolog=_fuses_prolog(config),
+        prolog_schemes=_prolog_schemes(config, layer),
         windowed=layer.window is not None,
         weight_nz_mode=1 if nz_mode is None else nz_mode,
     )
+
+
+def _fuses_prolog(config: VllmConfig) -> bool:
+    """Its weights are in NZ, and take the place of those into which a direct reload would write."""
+    settings = settings_of(config)
+    asked = settings.enable_mlapo
+    wanted = settings.weight_nz_mode != 0 if asked is None else asked
+    return wanted and envs.VLLM_RELOAD_MODE != "direct"
+
+
+def _prolog_schemes(config: VllmConfig, layer: LayerSpec) -> tuple[str, str, str | None]:
+    schemes = getattr(config.quant_config, "schemes", {})
+    down, up, indexer = (
+        schemes.get(f"model.layers.{layer.index}.self_attn.{name}", "FLOAT")
+        for name in ("fused_qkv_a_proj", "q_b_proj", "indexer.wq_b")
+    )
+    return down, up, indexer if layer.has_indexer else None
 
 
 def _c8_dtype(cache_format: CacheFormat) -> torch.dtype | None:

@@ -8,13 +8,11 @@ from vllm_ascend_sfa.per_forward import shared_result
 
 
 def rows_for_slots(rows: Tensor, rope: Rope, slots: Tensor) -> tuple[Tensor, Rope]:
-    """In a PCP prefill the slots cover every rank's padded tokens, in order.
+    return gather_rows(rows, rope) if len(slots) > len(rows) else (rows, rope)
 
-    In a draft step under DP, the rows may be padded beyond the slots.
-    """
-    count = slots.shape[0]
-    if count <= rows.shape[0]:
-        return rows[:count], Rope(rope.cos[:count], rope.sin[:count])
+
+def gather_rows(rows: Tensor, rope: Rope) -> tuple[Tensor, Rope]:
+    """In a PCP prefill the slots cover every rank's padded tokens, in order."""
 
     def gather(own: Tensor) -> Tensor:
         return get_pcp_group().all_gather(own.contiguous(), dim=0)

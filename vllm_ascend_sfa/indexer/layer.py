@@ -19,6 +19,7 @@ from vllm_ascend_sfa.ops.indexer.query import IndexerQuery
 from vllm_ascend_sfa.ops.operator import Operators
 from vllm_ascend_sfa.ops.prolog import PREPARE_INDEXER_QUERY, STORE_INDEXER_KEY
 from vllm_ascend_sfa.ops.prolog.arguments import LayerNorm, Rope
+from vllm_ascend_sfa.per_forward import shared_result
 from vllm_ascend_sfa.stored_rows import rows_for_slots
 
 
@@ -43,6 +44,12 @@ class IndexerLayer(CacheLayer[AscendSFAIndexerMetadata]):
         if step is None or step.share is None:
             return rows
         return rows.index_select(0, step.share.tokens)
+
+    def own_rope(self, rope: Rope) -> Rope:
+        step = self.step_metadata()
+        if step is None or step.share is None:
+            return rope
+        return shared_result("own rope", step, lambda: Rope(*map(self.own_queries, rope)))
 
     def store(self, rows: torch.Tensor, slots: torch.Tensor, cache: Planes) -> None:
         ones = torch.ones_like(rows[0], dtype=torch.float32)

@@ -39,11 +39,15 @@ class OperatorShapes:
     expert_width: int  # this rank's share of an expert's intermediate size
     routing: Routing
     weight_nz_mode: int = 1  # NZ for no weights, for quantised ones, or for 16-bit ones too
+    pcp_size: int = 1
+    fuses_prolog: bool = True  # wherever the vendor's operator takes the layer
     # These differ between layers. An operator sees only those that it names in `sees`.
     main_c8: torch.dtype | None = None  # int8 or fp8, or None for a cache of `dtype`
     indexer_c8: torch.dtype | None = None
     windowed: bool = False
     weight_operators: frozenset[str] = frozenset({"run_experts"})  # by the checkpoint's formats
+    # The weight schemes of q_a_proj, q_b_proj and, in a layer that has an indexer, wq_b.
+    prolog_schemes: tuple[str, str, str | None] = "FLOAT", "FLOAT", "FLOAT"
 
     @classmethod
     def typical(cls) -> "OperatorShapes":
@@ -78,4 +82,4 @@ class OperatorShapes:
         return self.main_c8 or self.indexer_c8
 
 
-LAYER_TRAITS = ("main_c8", "indexer_c8", "windowed", "weight_operators")
+LAYER_TRAITS = ("main_c8", "indexer_c8", "windowed", "weight_operators", "prolog_schemes")

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from tests.dry_npu import card
-from tests.ut.ops.ascend.calls import SMALL, spoil
+from tests.ut.ops.ascend.calls import NARROW, SMALL, spoil
 from tests.vendor.session import STAND_INS
 from vllm_ascend_sfa.device import current_device
 from vllm_ascend_sfa.ops.catalogue import OPERATORS
@@ -19,13 +19,13 @@ NPU = torch.device("npu")
 TRIALS = [
     pytest.param(trial, id=f"{name}-{type(trial.candidate).__name__}")
     for name, operator in OPERATORS.items()
-    for trial, broken in trials((name, operator.view(SMALL)), "A3")
+    for trial, broken in trials((name, operator.view(NARROW.get(name, SMALL))), "A3")
     if trial.candidate.source == "ascend" and not broken
 ]
 
 
 def probe(trial, new_graph=None):
-    return probe_candidate(OPERATORS[trial.name], trial.candidate, SMALL, NPU, new_graph)
+    return probe_candidate(OPERATORS[trial.name], trial.candidate, trial.shapes, NPU, new_graph)
 
 
 def probe_stock(name):
@@ -91,7 +91,7 @@ def test_probes_ignore_and_keep_torchs_global_state():
         ("select_topk_c8", "quant_lightning_indexer", lambda r: r[0, 0, 0].fill_(-1), "a gap"),
         ("rope", "rotary_mul", lambda r: r.neg_(), "is off"),
         ("rope", "interleave_rope", lambda r: r.neg_(), "is off"),
-        ("write_rows", "scatter_nd_update_", lambda r: r[0].zero_(), "is off"),
+        ("write_rows", "scatter_nd_update_", lambda r: r[1].zero_(), "is off"),
         ("route_experts", "moe_gating_top_k", lambda r: r[1].floor_divide_(2), "is off"),
         ("run_experts", "clipped_swiglu", lambda r: 1 / 0, "ZeroDivisionError"),
     ],

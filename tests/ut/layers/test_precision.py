@@ -16,6 +16,7 @@ from vllm_ascend_sfa.cache.layer import CacheLayer
 from vllm_ascend_sfa.layers import register_layers
 from vllm_ascend_sfa.ops.attention import SPARSE_ATTENTION
 from vllm_ascend_sfa.ops.experts import ROUTE_EXPERTS
+from vllm_ascend_sfa.ops.norm_rope.operands import Normed
 from vllm_ascend_sfa.ops.prolog.arguments import Rope
 from vllm_ascend_sfa.tools.reference.logprobs import load_model
 from vllm_ascend_sfa.tools.tiny_model.model import TinyModel
@@ -106,7 +107,7 @@ def picks_of(layer, rank, hidden, low_rank_query):
     attention, tokens = layer.self_attn.mla_attn, len(hidden)
     picks = torch.empty(tokens, attention.topk_indices_buffer.shape[1], dtype=torch.int32)
     with rank.running(Step([(tokens, tokens)], TABLE)):
-        attention._pick(hidden, low_rank_query, Rope.of_position_zero(hidden), picks)
+        attention._pick(hidden, Normed(low_rank_query), Rope.of_position_zero(hidden), picks)
     return set(picks[-1].tolist())
 
 

@@ -2,9 +2,10 @@ import pytest
 import torch
 from transformers.models.deepseek_v32 import modeling_deepseek_v32 as reference
 
-from tests.ut.steps import DTYPES, OPS, Products, randn
+from tests.ut import formulas
+from tests.ut.steps import DTYPES, OPS, Products, int32, randn
 from vllm_ascend_sfa.ops.matmul import bmm, linear
-from vllm_ascend_sfa.ops.norm_rope import ADD_RMS_NORM, RMS_NORM, ROPE
+from vllm_ascend_sfa.ops.norm_rope import ADD_RMS_NORM, RMS_NORM, RMS_NORM_QUANTISED, ROPE
 
 
 def assert_rounded_once(result, exact, dtype):
@@ -54,3 +55,24 @@ def test_products_run_in_fp32_on_the_cpu(dtype):
     exact = x.double() @ weight.double()
     assert_rounded_once(projected, exact[0] + bias.double(), dtype)
     assert_rounded_once(batched, exact, dtype)
+
+
+@pytest.mark.parametrize("is_static", [False, True])
+@pytest.mark.parametrize("adds", [False, True])
+def test_a_norm_that_also_rounds(adds, is_static):
+    x, residual = randn(2, 5, 96, dtype=torch.bfloat16)
+    weight = randn(96, seed=1, dtype=torch.bfloat16)
+    static = (torch.tensor([2**-6]), int32([-21])) if is_static else None
+    (floats, rows), total = OPS[RMS_NORM_QUANTISED](
+        x, residual if adds else None, weight, 1e-6, static
+    )
+    exact = x.double() + adds * residual.double()
+    assert_rounded_once(total, exact, torch.bfloat16)
+    assert_rounded_once(floats, rms_norm(exact, weight, 1e-6), torch.bfloat16)
+    if is_static:
+        assert torch.equal(rows.values, (floats.double() * 64 - 21).round().clamp(-128, 127))
+        assert rows.scales is None
+    else:
+        steps, scales = formulas.int8_steps(floats)
+        assert rows.values.tolist() == steps.tolist()
+        assert rows.scales.tolist() == scales.flatten().tolist()

@@ -1,6 +1,7 @@
 """Storing rows in a cache, at distinct slots.
 
-Slot -1 writes nothing. Slot 0 lies in vLLM's null block and is never a live token's.
+A row whose slot is -1, or otherwise outside the cache, is skipped. Slot 0 lies in vLLM's null block
+and is never a live token's, so a candidate may leave any mixture of the skipped rows there.
 """
 
 from collections.abc import Sequence

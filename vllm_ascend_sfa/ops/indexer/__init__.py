@@ -8,10 +8,11 @@ from torch import Tensor
 from vllm_ascend_sfa.cache.batch import PagedBatch, QueryRun
 from vllm_ascend_sfa.cache.formats import (
     INDEXER_WIDTH,
+    ROPE_WIDTH,
     Planes,
 )
 from vllm_ascend_sfa.ops.contract import expect, expect_batch
-from vllm_ascend_sfa.ops.indexer import cases, portable, vendor
+from vllm_ascend_sfa.ops.indexer import cases, portable, rotation, vendor
 from vllm_ascend_sfa.ops.indexer.query import IndexerQuery
 from vllm_ascend_sfa.ops.limits import (
     Limit,
@@ -22,7 +23,8 @@ from vllm_ascend_sfa.ops.limits import (
     paged,
     sixteen_bits,
 )
-from vllm_ascend_sfa.ops.operator import Operator, Portable, Vendor
+from vllm_ascend_sfa.ops.norm_rope import ROPE
+from vllm_ascend_sfa.ops.operator import Composition, Operator, Portable, Vendor
 from vllm_ascend_sfa.ops.quantise import is_c8
 from vllm_ascend_sfa.ops.shapes import OperatorShapes
 from vllm_ascend_sfa.ops.workspace import workspace_bytes
@@ -60,6 +62,16 @@ def _select_topk(
 def _quantise_query(query: Tensor, weights: Tensor, c8: torch.dtype) -> None:
     """The `IndexerQuery` for a cache of type `c8`: each head is quantised as a key is."""
     expect("query", query, *weights.shape, INDEXER_WIDTH)
+
+
+def _rotate_heads(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool, spread: bool) -> None:
+    """x [T, N, 128], which it may overwrite, with the first 64 of each head turned as by `rope`.
+
+    With `spread`, each head is then multiplied by `hadamard`, and the result has 16 bits.
+    """
+    expect("x", x, *x.shape[:2], INDEXER_WIDTH)
+    expect("cos", cos, len(x), ROPE_WIDTH, dtype=x.dtype)
+    expect("sin", sin, len(x), ROPE_WIDTH, dtype=x.dtype)
 
 
 def _limits(shapes: OperatorShapes, chip: str) -> Iterator[Limit]:
@@ -122,4 +134,13 @@ QUANTISE_QUERY = Operator(
     used=lambda shapes: shapes.indexer_c8,
     sees=("indexer_c8",),
 )
-OPERATORS = SELECT_TOPK, SELECT_TOPK_C8, QUANTISE_QUERY
+ROTATE_HEADS = Operator(
+    "rotate_indexer_heads",
+    _rotate_heads,
+    (
+        Vendor(rotation.as_whole_heads, limits=[sixteen_bits]),
+        Composition(rotation.composed, (ROPE,)),
+    ),
+    cases.rotate_heads,
+)
+OPERATORS = SELECT_TOPK, SELECT_TOPK_C8, QUANTISE_QUERY, ROTATE_HEADS

@@ -1,4 +1,4 @@
-"""The probe case of the indexers."""
+"""Probe cases of the indexers and of their inputs."""
 
 from collections.abc import Sequence
 
@@ -6,8 +6,16 @@ import torch
 from torch import Tensor
 
 from vllm_ascend_sfa.cache.batch import PagedBatch, QueryRun
-from vllm_ascend_sfa.cache.formats import INDEXER_WIDTH
-from vllm_ascend_sfa.ops.cases import EXACT, LARGEST_STEP, QUERY_LENS, TOKENS, Inputs, ProbeCase
+from vllm_ascend_sfa.cache.formats import INDEXER_WIDTH, ROPE_WIDTH
+from vllm_ascend_sfa.ops.cases import (
+    EXACT,
+    HALF_ERROR,
+    LARGEST_STEP,
+    QUERY_LENS,
+    TOKENS,
+    Inputs,
+    ProbeCase,
+)
 from vllm_ascend_sfa.ops.indexer import portable
 from vllm_ascend_sfa.ops.indexer.query import IndexerQuery
 from vllm_ascend_sfa.ops.quantise import (
@@ -50,3 +58,19 @@ def quantise_query(inputs: Inputs) -> list[ProbeCase]:
     heads = TOKENS, inputs.shapes.indexer_heads
     arguments = inputs.normal(*heads, INDEXER_WIDTH), inputs.strided(*heads), inputs.c8
     return [ProbeCase(arguments, (EXACT, LARGEST_STEP[inputs.c8], 2**-10))]
+
+
+def rotate_heads(inputs: Inputs) -> list[ProbeCase]:
+    choices = False, True
+    return [_rotate_heads(inputs, pairing, spread) for pairing in choices for spread in choices]
+
+
+def _rotate_heads(inputs: Inputs, interleaved: bool, spread: bool) -> ProbeCase:
+    original = inputs.normal(TOKENS, inputs.shapes.indexer_heads, INDEXER_WIDTH)
+    x, angles = original.clone(), inputs.normal(TOKENS, ROPE_WIDTH // 2).repeat(1, 2)
+
+    def reset() -> None:
+        x.copy_(original)
+
+    arguments = x, angles.cos(), angles.sin(), interleaved, spread
+    return ProbeCase(arguments, (HALF_ERROR,), reset=reset)

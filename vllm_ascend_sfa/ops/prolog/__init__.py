@@ -11,11 +11,11 @@ from torch import Tensor
 from vllm_ascend_sfa.cache.formats import INDEXER_WIDTH, LATENT_WIDTH, ROPE_WIDTH, Planes
 from vllm_ascend_sfa.ops.cache_write import WRITE_INDEXER_C8, WRITE_MAIN_C8, WRITE_ROWS
 from vllm_ascend_sfa.ops.contract import expect
-from vllm_ascend_sfa.ops.indexer import QUANTISE_QUERY
+from vllm_ascend_sfa.ops.indexer import QUANTISE_QUERY, ROTATE_HEADS
 from vllm_ascend_sfa.ops.limits import Limit, among, at_most, no_fp8, sixteen_bits
 from vllm_ascend_sfa.ops.norm_rope import RMS_NORM, ROPE
 from vllm_ascend_sfa.ops.operator import Composition, Kernel, Operator, Portable, Vendor
-from vllm_ascend_sfa.ops.prolog import cases, composed, heads, kernels
+from vllm_ascend_sfa.ops.prolog import cases, composed, heads, kernels, vendor
 from vllm_ascend_sfa.ops.prolog.arguments import LayerNorm, Rope
 from vllm_ascend_sfa.ops.shapes import OperatorShapes
 
@@ -88,6 +88,12 @@ STORE_LATENT = Operator(
     _store_latent,
     (
         Kernel(kernels.store_latent, limits=[sixteen_bits, no_fp8]),
+        Vendor(
+            vendor.store_latent,
+            meant_for=lambda shapes, chip: not shapes.main_c8,
+            limits=[sixteen_bits],
+            doubt=lambda shapes: "repeated slot",  # skipped rows share one, which its page forbids
+        ),
         Composition(composed.store_latent, (RMS_NORM, ROPE, WRITE_ROWS, WRITE_MAIN_C8)),
     ),
     cases.store_latent,
@@ -98,7 +104,7 @@ STORE_INDEXER_KEY = Operator(
     _store_indexer_key,
     (
         Kernel(kernels.store_indexer_key, limits=[sixteen_bits, no_fp8]),
-        Composition(composed.store_indexer_key, (ROPE, WRITE_ROWS, WRITE_INDEXER_C8)),
+        Composition(composed.store_indexer_key, (ROPE, ROTATE_HEADS, WRITE_ROWS, WRITE_INDEXER_C8)),
     ),
     cases.store_indexer_key,
     sees=("indexer_c8",),
@@ -108,7 +114,7 @@ PREPARE_INDEXER_QUERY = Operator(
     _prepare_indexer_query,
     (
         Kernel(kernels.prepare_indexer_query, limits=[sixteen_bits, no_fp8]),
-        Composition(composed.prepare_indexer_query, (ROPE, QUANTISE_QUERY)),
+        Composition(composed.prepare_indexer_query, (ROPE, ROTATE_HEADS, QUANTISE_QUERY)),
     ),
     cases.prepare_indexer_query,
     sees=("indexer_c8",),

@@ -30,6 +30,11 @@ SMALL = replace(
     routing=Routing(top_k=4, num_groups=4, top_groups=2, renormalise=True),
 )
 SMALL_FP8 = replace(SMALL, main_c8=FP8, indexer_c8=FP8)
+# The stock operators that do not take SMALL, with shapes that they do take.
+NARROW = {
+    "store_latent": replace(SMALL, main_c8=None),
+    "mla_prolog": replace(SMALL, hidden_size=1024, query_rank=1536, main_c8=None),
+}
 C8_OPERATORS = [each.name for each in used_operators(SMALL) if each.view(SMALL).c8]
 
 
@@ -43,7 +48,8 @@ def _of_kind(kind):
     }
 
 
-STOCK, KERNELS = _of_kind(Vendor), _of_kind(Kernel)
+STOCK = {name: run for name, run in _of_kind(Vendor).items() if name not in NARROW}
+KERNELS = _of_kind(Kernel)
 PORTABLE = {name: portable_operators()[operator] for name, operator in OPERATORS.items()}
 
 

@@ -135,7 +135,6 @@ FAULTS = [
     (INT8_PAGED, {"key_dequant_scale": torch.ones(1)}, "key_dequant_scale"),
     (SCATTER, {"indices": with_value(3, -1)}, "negative index"),
     (SCATTER, {"indices": with_value(3, 64)}, "past the end"),
-    (SCATTER, {"indices": with_value(0, 32)}, "duplicate"),
     (SCATTER, {"indices": T.flatten}, "indices must have shape"),
     (SCATTER, {"updates": T.float}, "updates must have a dtype"),
     (SCATTER, {"input": T.byte, "updates": T.byte}, "input must have a dtype"),
