@@ -7,9 +7,9 @@ from vllm.model_executor.custom_op import CustomOp, PluggableLayer
 from vllm_ascend_sfa.checkpoint.loader import register_loader
 from vllm_ascend_sfa.layers.mla import SparseMLA
 from vllm_ascend_sfa.layers.norm import OperatorRMSNorm
+from vllm_ascend_sfa.moe.block import MoEBlock
 from vllm_ascend_sfa.moe.method import RoutedExpertsMethod
 from vllm_ascend_sfa.moe.router import Fp32Gate
-from vllm_ascend_sfa.moe.block import MoEBlock
 
 
 @cache
