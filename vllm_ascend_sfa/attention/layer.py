@@ -29,7 +29,6 @@ from vllm_ascend_sfa.ops.operator import Operators
 from vllm_ascend_sfa.ops.prolog import STORE_LATENT
 from vllm_ascend_sfa.ops.prolog.arguments import Rope
 from vllm_ascend_sfa.per_forward import shared_result
-from vllm_ascend_sfa.stored_rows import rows_for_slots
 
 
 class AttentionLayer(CacheLayer[AscendSFAMetadata]):
@@ -76,15 +75,6 @@ class AttentionLayer(CacheLayer[AscendSFAMetadata]):
     def store(self, rows: torch.Tensor, slots: torch.Tensor, cache: Planes) -> None:
         weight, rope = torch.ones_like(rows[0, :LATENT_WIDTH]), Rope.of_position_zero(rows)
         self._ops[STORE_LATENT](rows, weight, 1.0, rope, slots, cache)
-
-    def store_step(
-        self, rows: torch.Tensor, norm_weight: torch.Tensor, epsilon: float, rope: Rope
-    ) -> None:
-        """Norm, rotate and store this step's rows [T, 576]."""
-        step = self.step_metadata()
-        if step is not None:
-            rows, rope = rows_for_slots(rows, rope, step.slots)
-            self._ops[STORE_LATENT](rows, norm_weight, epsilon, rope, step.slots, self.kv_cache)
 
     def forward(
         self, latent: torch.Tensor, rope: torch.Tensor, picks: torch.Tensor, reused: bool = False

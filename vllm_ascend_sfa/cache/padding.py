@@ -1,7 +1,7 @@
 """Dummy requests for a step's padding tokens.
 
 The vendor's paged operators leave unwritten the rows that belong to no request. A dummy request has
-as many keys as queries, and all its blocks are the null block, which holds zeros.
+as many keys as queries, and all its blocks are the null block, whose rows no live token reads.
 """
 
 import numpy as np

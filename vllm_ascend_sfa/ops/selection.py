@@ -55,7 +55,7 @@ def forced_by(operator: Operator[..., Any], forced: frozenset[str]) -> str | Non
     if operator.name in forced:
         return "portable_operators names it"
     last = operator.candidates[-1]
-    if isinstance(last, Composition) and len(operator.candidates) > 1:
+    if isinstance(last, Composition):
         for part in last.parts:
             if part.name in forced:
                 return f"portable_operators names its part {part.name}"
@@ -73,6 +73,7 @@ class Selector:
     ) -> None:
         self._chip, self._device, self._forced = chip, device, forced
         self._failures: dict[Trial, str | None] = {}
+        self._load_problems: set[str] = set()  # each concerns all the kernels
         self._choices: dict[Use, Choice] = {}
         self._layers: dict[OperatorShapes, Operators] = {}
 
@@ -94,7 +95,7 @@ class Selector:
         while pending := [each for each in map(self._decide, uses) if isinstance(each, Trial)]:
             by_rank = pool(probe_pending)
             for trial in pending:
-                self._failures[trial] = _failure(trial, [own[trial] for own in by_rank])
+                self._failures[trial] = self._failure(trial, [own[trial] for own in by_rank])
 
     def choose(self, use: Use, new_graph: GraphFactory | None = None) -> Choice:
         """What serves a use, with a warning if that is not the first choice."""
@@ -103,13 +104,11 @@ class Selector:
                 self._failures[choice] = (
                     "the ranks have not agreed on it"
                     if choice.candidate.communicates
-                    else _failure(choice, [self._probe(choice, new_graph)])
+                    else self._failure(choice, [self._probe(choice, new_graph)])
                 )
             choice.candidate.load()
             if choice.reason:
-                is_portable = choice.candidate.source == "portable"
-                level = "is portable" if is_portable else "takes more launches"
-                logger.warning("Operator %s %s: %s.", use[0], level, choice.reason)
+                self._warn(use[0], choice)
             self._choices[use] = choice
         return self._choices[use]
 
@@ -120,15 +119,24 @@ class Selector:
             self._layers[shapes] = Operators(choices)
         return self._layers[shapes]
 
+    def _warn(self, name: str, choice: Choice) -> None:
+        if choice.reason not in self._load_problems:
+            is_portable = choice.candidate.source == "portable"
+            level = "is portable" if is_portable else "takes more launches"
+            logger.warning("Operator %s %s: %s.", name, level, choice.reason)
+        elif not any(choice.reason == earlier.reason for earlier in self._choices.values()):
+            logger.warning("Every step takes more launches: %s.", choice.reason)
+
     def _decide(self, use: Use) -> Choice | Trial:
         """The choice, or the trial on which it waits."""
         operator = OPERATORS[use[0]]
         if self._chip is None:
             return Choice(operator.candidates[-1])
-        if reason := forced_by(operator, self._forced):
+        meant = list(trials(use, self._chip))
+        if len(meant) > 1 and (reason := forced_by(operator, self._forced)):
             return Choice(operator.candidates[-1], reason)
         reasons = []
-        for trial, broken in trials(use, self._chip):
+        for trial, broken in meant:
             candidate = trial.candidate
             on_trial = not broken and (candidate.doubt(trial.shapes) or candidate.communicates)
             if on_trial and trial not in self._failures:
@@ -142,16 +150,17 @@ class Selector:
         operator = OPERATORS[trial.name]
         return probe_candidate(operator, trial.candidate, trial.shapes, self._device, new_graph)
 
-
-def _failure(trial: Trial, by_rank: Sequence[ProbeResult]) -> str | None:
-    """A probe that has failed on any rank has failed for all."""
-    failed = [rank for rank, result in enumerate(by_rank) if not result.passed]
-    if not failed:
-        return None
-    result = by_rank[failed[0]]
-    where = f" on rank {failed[0]}" if len(by_rank) > 1 else ""
-    where += f" and {len(failed) - 1} more" if len(failed) > 1 else ""
-    if not result.loaded:
-        return result.detail + where * (len(failed) < len(by_rank))
-    name = trial.candidate.doubt(trial.shapes) or "start-up"
-    return f"the {name} probe failed{where} ({result.detail})"
+    def _failure(self, trial: Trial, by_rank: Sequence[ProbeResult]) -> str | None:
+        """A probe that has failed on any rank has failed for all."""
+        failed = [rank for rank, result in enumerate(by_rank) if not result.passed]
+        if not failed:
+            return None
+        result = by_rank[failed[0]]
+        where = f" on rank {failed[0]}" if len(by_rank) > 1 else ""
+        where += f" and {len(failed) - 1} more" if len(failed) > 1 else ""
+        if not result.loaded:
+            problem = result.detail + where * (len(failed) < len(by_rank))
+            self._load_problems.add(problem)
+            return problem
+        name = trial.candidate.doubt(trial.shapes) or "start-up"
+        return f"the {name} probe failed{where} ({result.detail})"

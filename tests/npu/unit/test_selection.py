@@ -39,7 +39,6 @@ C8_OPERATORS = [name for name in FOLLOWED.split() if name.endswith("_c8")]
 
 @pytest.fixture(autouse=True)
 def only_the_followed_operators(monkeypatch):
-    torch.npu.set_device(0)  # which also loads the kernels
     monkeypatch.setattr(selection, "used_operators", followed)
 
 
@@ -227,7 +226,7 @@ def test_without_the_kernels_stock_operators_write_and_say_so(package_dir, vendo
     operators = choose_operators(SMALL, "A3")
     assert not fallbacks(operators)
     assert list(operators.reasons) == ["write_main_c8", "write_indexer_c8"]
-    assert [("kernels are not built" in warning) for warning in warnings()] == [True, True]
+    assert [("kernels are not built" in warning) for warning in warnings()] == [True]
     latent, rope, slots, cache = arguments_of("write_main_c8")
     write_main(operators, latent, rope, slots, (cache.view(4, 16, -1),))
     assert vendor_calls["npu_scatter_nd_update_"] == 1
@@ -236,7 +235,7 @@ def test_without_the_kernels_stock_operators_write_and_say_so(package_dir, vendo
 def test_a_broken_kernel_library_is_reported(package_dir, warnings):
     (package_dir / "_C.so").write_text("not a library")
     choose_operators(SMALL, "A3")
-    assert [("_C.so failed to load" in warning) for warning in warnings()] == [True, True]
+    assert [("_C.so failed to load" in warning) for warning in warnings()] == [True]
 
 
 def test_the_kernel_library_is_loaded_from_the_package(package_dir):

@@ -6,7 +6,6 @@ from tests.ut.ranks import Rank, bind_poisoned_cache, cache_layers
 from tests.ut.settings.refusal import refused
 from tests.ut.steps import Step, randn, run_indexer, written_slots
 from vllm_ascend_sfa.cache.write_check import check_last_slot
-from vllm_ascend_sfa.ops.prolog.arguments import Rope
 
 INT8_INDEXER = {"indexer_kv_dtype": "int8"}
 
@@ -60,13 +59,13 @@ def test_rows_beyond_the_metadata_write_nothing(make_config, requests, rows):
     picks, new_rows = torch.full((rows, 16), 777, dtype=torch.int32), randn(rows, 576)
     with Rank(config, 2).running(step):
         run_indexer(indexer, randn(rows, 4, 128), randn(rows, 128), randn(rows, 4), picks)
-        main.store_step(new_rows, torch.ones(512), 0.0, Rope.of_position_zero(new_rows))
+        main.store(new_rows, main.step_metadata().slots, main.kv_cache)
         out = main(randn(rows, 8, 512), randn(rows, 8, 64), picks)
 
     slots = sorted(blocks[0] * 128 for blocks in step.table)
     assert written_slots(main.kv_cache) == written_slots(indexer.kv_cache) == slots
     # Each request's only key is its own token's.
-    stored = torch.rms_norm(new_rows[:requests, None, :512], [512], eps=0.0)
+    stored = torch.rms_norm(new_rows[:requests, None, :512], [512], eps=1.0)
     torch.testing.assert_close(out[:requests], stored.expand(-1, 8, -1))
     assert (picks[requests:] == -1).all() and out.shape == (rows, 8, 512) and not out[-1].any()
 

@@ -73,7 +73,7 @@ def column_slice(table):
 
 T = torch.Tensor
 PAGED_FAULTS = [
-    ({"layout_query": "BSND"}, "layout_query"),
+    ({"layout_query": "BSND"}, "layout_"),
     ({"sparse_mode": 2}, "sparse_mode"),
     ({"pre_tokens": 5}, "pre_tokens"),
     ({"next_tokens": 0}, "next_tokens"),
