@@ -6,6 +6,7 @@ from vllm_ascend_sfa.errors import ConfigurationError
 from vllm_ascend_sfa.models import model_dtype
 from vllm_ascend_sfa.settings.declared_cache import follow_declaration, forget_mere_declaration
 from vllm_ascend_sfa.settings.formats import resolve_dtype
+from vllm_ascend_sfa.settings.layers import layer_specs
 from vllm_ascend_sfa.settings.parsed import add_notice
 
 
@@ -28,9 +29,7 @@ def check_speculation(config: VllmConfig) -> None:
         )
         draft.kv_cache_dtype = follow_declaration(asked, draft.draft_model_config)
 
-    shares_topk = getattr(
-        draft.draft_model_config.hf_config, "index_share_for_mtp_iteration", False
-    )
+    shares_topk = layer_specs(config)[-1].model.draft_steps_share_topk
     if shares_topk and parallel.prefill_context_parallel_size > 1:
         add_notice(
             config,
