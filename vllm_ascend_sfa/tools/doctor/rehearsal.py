@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from vllm.config import CUDAGraphMode, SpeculativeConfig, VllmConfig
 from vllm.sampling_params import SamplingParams
-from vllm.v1.core.sched.output import SchedulerOutput
+from vllm.v1.core.sched.output import GrammarOutput, SchedulerOutput
 from vllm.v1.outputs import LogprobsTensors
 from vllm.v1.worker.gpu import input_batch
 from vllm.v1.worker.gpu.block_table import BlockTables
@@ -151,11 +151,7 @@ class Rehearsal:
         yield "counts of NaNs", logits_metrics.get_num_nans(logits)
         constrained = [request for request in requests if int(request) in WITH_GRAMMAR]
         bitmask = self._script.grammar_bitmask(len(constrained) * (self._steps + 1))
-        self._grammar.apply_grammar_bitmask(logits, batch, constrained, bitmask)
-        if self._drafter is not None and batch.num_draft_tokens:
-            output = self._verifier(logits, batch, self._drafter.sampled_from)
-        else:
-            output = self._sampler(logits, batch)
+        output = self._sample(batch, GrammarOutput(constrained, bitmask))
         model = self._script.logits_after, batch.input_ids, batch
         history = states.all_token_ids.gpu, states.num_computed_tokens.gpu
         scorer, prompt_lens = self._prompt_logprobs, states.prompt_len.np
@@ -172,6 +168,21 @@ class Rehearsal:
         if self._drafter is not None:
             # The next step has drafts that were sampled and drafts that were chosen, in turn.
             yield from self._drafter.propose(batch, output, sample=number % 2 == 0)
+
+    def _sample(self, batch: InputBatch, grammar: GrammarOutput) -> SamplerOutput:
+        """The runner's own method, with the input tokens for hidden states."""
+        drafter = self._drafter
+        runner = _part_of(
+            GPUModelRunner,
+            batch_sharder=None,
+            masked_token_ids=None,
+            model_state=SimpleNamespace(compute_sample_logits=self._script.logits_after),
+            structured_outputs_worker=self._grammar,
+            sampler=self._sampler,
+            rejection_sampler=drafter and self._verifier,
+            speculator=drafter and SimpleNamespace(draft_logits=drafter.sampled_from),
+        )
+        return GPUModelRunner.sample(runner, batch.input_ids, batch, grammar)[0]
 
     def _prepare_inputs(self, requests: list[str]) -> InputBatch:
         """The runner's own method, given as much of a runner and a scheduler as it reads."""
