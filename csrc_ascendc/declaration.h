@@ -129,7 +129,8 @@ class Declaration {
     std::vector<std::string> pieces;
     for (size_t start = 0, end = 0; start < text.size(); start = end + 1) {
       end = std::min(text.find_first_of(separators, start), text.size());
-      if (text.find_first_not_of(' ', start) < end) pieces.push_back(text.substr(start, end - start));
+      if (text.find_first_not_of(' ', start) >= end) continue;
+      pieces.push_back(text.substr(start, end - start));
     }
     return pieces;
   }
@@ -150,9 +151,9 @@ class Declaration {
       end = std::min(text.find_first_of("+-*/%<>=", start), text.size());
       const std::string word = text.substr(start, end - start);
       if (word.empty()) refuse("cannot read `", text, "`");
-      expression.push_back(std::isdigit(word[0])
-                               ? Term{operation, kNone, std::stoll(word)}
-                               : Term{operation, variable(word, a_bare_name_defines && word == text), 0});
+      const bool defines = a_bare_name_defines && word == text;
+      expression.push_back(std::isdigit(word[0]) ? Term{operation, kNone, std::stoll(word)}
+                                                 : Term{operation, variable(word, defines), 0});
       operation = text[end];
       const bool compares = operation == '<' || operation == '>' || operation == '=';
       if (compares && text[++end] != '=') refuse("`", text, "` may compare by <=, >= or ==");
@@ -188,7 +189,8 @@ class Declaration {
     } else if (kind == "require") {
       requirements_.emplace_back(rest, read_expression(rest));
     } else if ((kind == "int" || kind == "bool" || kind == "float") && words.size() == 2) {
-      scalars_.push_back({add_parameter(kind, words[1]), variable(words[1], true), kind == "float"});
+      const size_t position = add_parameter(kind, words[1]);
+      scalars_.push_back({position, variable(words[1], true), kind == "float"});
     } else if ((kind == "in" || kind == "in?" || kind == "out" || kind == "out?") &&
                words.size() == 3 && line.find(']') != std::string::npos) {
       read_tensor(kind, words[1], words[2], line.substr(line.find('[') + 1));
@@ -246,7 +248,9 @@ class Declaration {
       Field field{offset, variable(words[i], false), kNone, INT64_MIN, INT64_MAX};
       if (bytes == 4) field.least = type == "uint32_t" ? 0 : INT32_MIN, field.most = INT32_MAX;
       for (const Scalar& scalar : scalars_) {
-        if (scalar.is_real && scalar.variable == field.variable) field.real_position = scalar.position;
+        if (scalar.is_real && scalar.variable == field.variable) {
+          field.real_position = scalar.position;
+        }
       }
       if ((field.real_position != kNone) != (type == "float")) {
         refuse("`", words[i], "` must be a float in both places or in neither");
@@ -279,14 +283,16 @@ class Declaration {
 
   void check(const Tensor& tensor, const TensorView& view, Values& values) const {
     const bool is_listed = std::count(tensor.dtypes.begin(), tensor.dtypes.end(), view.dtype) > 0;
-    if (!is_listed && (tensor.same_dtype_as == kNone || values[tensor.same_dtype_as] != view.dtype)) {
+    const size_t twin = tensor.same_dtype_as;
+    if (!is_listed && (twin == kNone || values[twin] != view.dtype)) {
       refuse(tensor.name, " must have a dtype of ", tensor.dtype_names, ", not ",
              find_dtype(view.dtype).name);
     }
     for (size_t axis = 0; axis < view.rank; ++axis) {
       const int64_t size = evaluate(tensor.axes[axis].size, values);
       if (view.shape[axis] != size) {
-        refuse(tensor.name, " must have shape ", size, " on axis ", axis, ", not ", view.shape[axis]);
+        refuse(tensor.name, " must have shape ", size, " on axis ", axis, ", not ",
+               view.shape[axis]);
       }
     }
     const bool is_empty = std::count(view.shape, view.shape + view.rank, 0) > 0;
@@ -304,20 +310,22 @@ class Declaration {
       if (is_in_run) run = dense;
     }
     // Kernels give every 32-byte block one writer by counting from the start of the tensor.
-    if (tensor.is_aligned && !is_empty && reinterpret_cast<uintptr_t>(view.data) % kBlockBytes != 0) {
+    const auto address = reinterpret_cast<uintptr_t>(view.data);
+    if (tensor.is_aligned && !is_empty && address % kBlockBytes != 0) {
       refuse(tensor.name, " must start on a 32-byte boundary");
     }
   }
 
-  void fill(const Field& field, const Argument* arguments, const Values& values, uint8_t* sizes) const {
+  void fill(const Field& field, const Argument* arguments, const Values& values,
+            uint8_t* sizes) const {
     const auto store = [&](auto value) { std::memcpy(sizes + field.offset, &value, sizeof value); };
     if (field.real_position != kNone) {
       return store(static_cast<float>(arguments[field.real_position].real));
     }
     const int64_t value = values[field.variable];
     if (value < field.least || value > field.most) {
-      refuse(variables_[field.variable].name, " must lie between ", field.least, " and ", field.most,
-             ", not at ", value);
+      refuse(variables_[field.variable].name, " must lie between ", field.least, " and ",
+             field.most, ", not at ", value);
     }
     field.most == INT64_MAX ? store(value) : store(static_cast<int32_t>(value));
   }

@@ -182,9 +182,9 @@ class FloatRows {
 
   // dst = dst (operation) other
   template <Operation operation>
-  __aicore__ static inline void apply(const LocalTensor<float>& dst, const LocalTensor<float>& other,
-                                      uint64_t mask, uint8_t repeats,
-                                      const BinaryRepeatParams& strides) {
+  __aicore__ static inline void apply(const LocalTensor<float>& dst,
+                                      const LocalTensor<float>& other, uint64_t mask,
+                                      uint8_t repeats, const BinaryRepeatParams& strides) {
     if constexpr (operation == Operation::kAdd) {
       Add(dst, dst, other, mask, repeats, strides);
     } else if constexpr (operation == Operation::kSubtract) {

@@ -55,7 +55,8 @@ class GlobalRows {
     DataCopyPad(dst, span(first, count, step), copy, DataCopyPadExtParams<T>());
   }
 
-  __aicore__ inline void write(const LocalTensor<T>& src, uint64_t first, uint32_t count = 1) const {
+  __aicore__ inline void write(const LocalTensor<T>& src, uint64_t first,
+                               uint32_t count = 1) const {
     const DataCopyExtParams copy(static_cast<uint16_t>(count), row_bytes(), 0, gap_bytes(1), 0);
     DataCopyPad(span(first, count, 1), src, copy);
   }

@@ -40,7 +40,8 @@ class Operator final : public c10::OperatorKernel {
  public:
   Operator(const Kernel& kernel, bool launches) : declaration_(kernel), launches_(launches) {}
 
-  void operator()(const c10::OperatorHandle& handle, c10::DispatchKeySet, torch::jit::Stack* stack) {
+  void operator()(const c10::OperatorHandle& handle, c10::DispatchKeySet,
+                  torch::jit::Stack* stack) {
     const auto& parameters = handle.schema().arguments();
     const std::vector<c10::IValue> given = torch::jit::pop(*stack, parameters.size());
     std::vector<Argument> arguments(given.size(), {{nullptr, kAbsent, 0, {}, {}}, 0, 0});
@@ -82,7 +83,8 @@ class Operator final : public c10::OperatorKernel {
     launch.cores = std::min(launch.cores, vector_core_count(npu_stream.device_index()));
     const aclrtStream stream = npu_stream.stream(/*need_empty=*/false);
     // Addresses are enough to hold, because the allocator reuses memory in stream order.
-    at_npu::native::OpCommand::RunOpApi(launch.name, [=, run = declaration_.kernel.launch]() -> int {
+    const auto run = declaration_.kernel.launch;
+    at_npu::native::OpCommand::RunOpApi(launch.name, [=]() -> int {
       run(launch, stream);
       return 0;
     });

@@ -50,7 +50,8 @@ __aicore__ inline LocalTensor<uint16_t> as_bits(const LocalTensor<T>& tensor) {
 // Modulo 2^32. The vendor documents that only for the 950, so the host model refuses overflow
 // everywhere else, and a kernel that calls these needs a probe that compares every bit.
 __aicore__ inline void wrapping_muls(const LocalTensor<int32_t>& dst,
-                                     const LocalTensor<int32_t>& src, int32_t factor, int32_t count) {
+                                     const LocalTensor<int32_t>& src, int32_t factor,
+                                         int32_t count) {
   ASCEND_SFA_INTEGERS_WRAP(true);
   Muls(dst, src, factor, count);
   ASCEND_SFA_INTEGERS_WRAP(false);

@@ -35,7 +35,9 @@ int main(int, char** arguments) {
     // An allocation each, so that ASan guards every tensor, at the same place within a block.
     const size_t lead = reinterpret_cast<uintptr_t>(data) % ascend_sfa::kBlockBytes;
     void* memory = nullptr;
-    if (posix_memalign(&memory, ascend_sfa::kBlockBytes, lead + request.span_bytes[i])) std::abort();
+    if (posix_memalign(&memory, ascend_sfa::kBlockBytes, lead + request.span_bytes[i])) {
+      std::abort();
+    }
     data = static_cast<uint8_t*>(memory) + lead;
     read_exactly(data, request.span_bytes[i]);
   }

@@ -1,4 +1,4 @@
-// Copies and scalar accesses to global memory: bounds, who writes which block, and the traffic counts.
+// Copies and scalar accesses to global memory: bounds, races, and the traffic counts.
 #include <algorithm>
 #include <cstring>
 #include <unordered_map>
@@ -35,7 +35,8 @@ std::unordered_map<uintptr_t, Line> written_lines;
 bool cache_is_fresh = false, cache_is_dirty = false;
 
 void record_line(uintptr_t at, bool by_scalar) {
-  Line& line = written_lines.try_emplace(at / kLineBytes, Line{core_index(), false, false}).first->second;
+  Line& line =
+      written_lines.try_emplace(at / kLineBytes, Line{core_index(), false, false}).first->second;
   (by_scalar ? line.is_written_by_scalar : line.is_written_by_copy) = true;
   if (line.is_written_by_scalar && (line.is_written_by_copy || line.core != core_index())) {
     fail("a scalar write shares its 64-byte line with a copy or with another core");
@@ -132,7 +133,9 @@ void record_write(uintptr_t at, uintptr_t end) {
 }
 
 void record_read(uintptr_t at, uintptr_t end) {
-  const auto overlaps = [&](const Tensor& it) { return it.is_output && it.begin < end && at < it.end; };
+  const auto overlaps = [&](const Tensor& it) {
+    return it.is_output && it.begin < end && at < it.end;
+  };
   if (std::none_of(tensors.begin(), tensors.end(), overlaps)) return;
   for (uintptr_t line = at / kLineBytes; line * kLineBytes < end; ++line) {
     const auto found = written_lines.find(line);
@@ -199,7 +202,7 @@ void copy_out(GmRef dst, UbRef src, const CopyShape& shape) {
 void read_cached(GmRef src, uint32_t bytes, void* out) {
   issue(kScalar, "GetValue from GM");
   Traffic& traffic = counts.tensors[find_tensor(src, src.address + bytes, false)];
-  if (!cache_is_fresh) fail("the data cache may be stale: DataCacheCleanAndInvalid must come first");
+  if (!cache_is_fresh) fail("the data cache may be stale: it has not been invalidated");
   record_read(src.address, src.address + bytes);
   std::memcpy(out, reinterpret_cast<void*>(src.address), bytes);
   traffic.read_bytes += bytes;
@@ -209,7 +212,7 @@ void write_cached(GmRef dst, uint32_t bytes, const void* data) {
   issue(kScalar, "SetValue to GM");
   Traffic& traffic = counts.tensors[find_tensor(dst, dst.address + bytes, true)];
   // The rest of a stale line would be written back too.
-  if (!cache_is_fresh) fail("the data cache may be stale: DataCacheCleanAndInvalid must come first");
+  if (!cache_is_fresh) fail("the data cache may be stale: it has not been invalidated");
   record_line(dst.address, true);
   visit_blocks(dst.address, dst.address + bytes, [](BlockHistory& block, uint32_t mask) {
     if ((block.read_by_earlier_cores & mask) != 0) {

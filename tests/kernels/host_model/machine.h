@@ -165,7 +165,8 @@ void broadcast_to_blocks(const Operand& dst, UbRef src, uint32_t repeats);
 // In these two, `scalar` stands in for an absent `b`.
 void compare_words(const char* name, UbRef dst, UbRef a, const Operand& b, uint32_t scalar,
                    bool are_floats, Comparison comparison, uint32_t count);
-void select_words(UbRef dst, UbRef bits, UbRef a, const Operand& b, uint32_t scalar, uint32_t count);
+void select_words(UbRef dst, UbRef bits, UbRef a, const Operand& b, uint32_t scalar,
+                  uint32_t count);
 // Keeps the elements that `bits` marks, or else one of the vendor's patterns. Returns their number.
 uint64_t compact(UbRef dst, const Operand& src, const Operand& bits, uint32_t pattern,
                  uint64_t lanes, uint32_t repeats);

@@ -270,7 +270,7 @@ void Copy(const LocalTensor<T>& dst, const LocalTensor<T>& src, const uint64_t m
 template <typename T>
 void DataCopy(const LocalTensor<T>& dst, const LocalTensor<T>& src, const uint32_t count) {
   host_model::current.name = "DataCopy";
-  if (count * sizeof(T) % host_model::kBlockBytes != 0) host_model::fail("it drops a partial block");
+  if (count * sizeof(T) % host_model::kBlockBytes != 0) host_model::fail("a partial block is lost");
   host_model::run_contiguous(
       {"DataCopy", LANES(T, T, out = x), detail::operand(dst), detail::operand(src)}, count);
 }

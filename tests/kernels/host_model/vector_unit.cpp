@@ -151,7 +151,8 @@ void compare_words(const char* name, UbRef dst, UbRef a, const Operand& b, uint3
     read_repeat(b, repeat, kWordsPerRepeat, right, false);
     uint64_t bits = 0;
     for (uint32_t lane = 0; lane < kWordsPerRepeat; ++lane) {
-      const auto x = __builtin_bit_cast(float, left[lane]), y = __builtin_bit_cast(float, right[lane]);
+      const auto x = __builtin_bit_cast(float, left[lane]);
+      const auto y = __builtin_bit_cast(float, right[lane]);
       const bool holds[] = {x < y, x > y, x == y, x <= y, x >= y, x != y};
       bits |= uint64_t{are_floats ? holds[int(comparison)] : left[lane] == right[lane]} << lane;
     }
@@ -159,7 +160,8 @@ void compare_words(const char* name, UbRef dst, UbRef a, const Operand& b, uint3
   }
 }
 
-void select_words(UbRef dst, UbRef bits, UbRef a, const Operand& b, uint32_t scalar, uint32_t count) {
+void select_words(UbRef dst, UbRef bits, UbRef a, const Operand& b, uint32_t scalar,
+                  uint32_t count) {
   issue(kVector, "Select");
   check_repeats((count + kWordsPerRepeat - 1) / kWordsPerRepeat);
   for (UbRef tensor : {dst, bits, a, b.tensor}) check_aligned(tensor);
