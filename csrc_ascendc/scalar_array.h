@@ -1,8 +1,7 @@
 // Global memory, read and written one integer at a time. For kernels that run on a single core.
 #pragma once
 
-#include "kernel_operator.h"
-#include "launch.h"
+#include "vector_helpers.h"
 
 namespace ascend_sfa {
 
