@@ -34,7 +34,7 @@ def _count(key: str) -> Callable[[Row], str]:
 
 
 def _size(key: str, unit: int) -> Callable[[Row], str]:
-    return lambda row: f"{row[key] / unit:,.1f}"
+    return lambda row: f"{(size := row[key] / unit):,.{int(size < 100)}f}"
 
 
 def _total(row: Row) -> str:
@@ -56,8 +56,8 @@ _BYTES = {
     "MiB read": (_size("bytes_read", 2**20), "greedy"),
     "MiB written": (_size("bytes_written", 2**20), "greedy"),
     "MiB written, top-p": (_size("bytes_written", 2**20), "top_p"),
-    "MiB of hidden copies": (_size("bytes_hidden", 2**20), "greedy"),
-    "MiB on the wire": (_size("bytes_on_wire", 2**20), "greedy"),
+    "KiB of hidden copies": (_size("bytes_hidden", 2**10), "greedy"),
+    "KiB on the wire": (_size("bytes_on_wire", 2**10), "greedy"),
     "Expert rows": (_count("expert_rows"), "greedy"),
 }
 
