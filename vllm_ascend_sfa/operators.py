@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 from vllm import envs
-from vllm.config import CUDAGraphMode, VllmConfig
+from vllm.config import CUDAGraphMode, ModelConfig, VllmConfig
 from vllm.distributed.parallel_state import get_world_group
 
 from vllm_ascend_sfa.cache.formats import CacheFormat
@@ -20,6 +20,7 @@ from vllm_ascend_sfa.ops.probes import GraphFactory
 from vllm_ascend_sfa.ops.selection import Results, Selector, Use
 from vllm_ascend_sfa.ops.shapes import OperatorShapes, Routing
 from vllm_ascend_sfa.settings.layers import layer_spec, layer_specs
+from vllm_ascend_sfa.settings.model_values import rope_positions
 from vllm_ascend_sfa.settings.parsed import settings_of
 
 
@@ -101,7 +102,7 @@ def operator_shapes(config: VllmConfig, layer: LayerSpec | None = None) -> Opera
         dcp_heads=heads * dcp // pcp if dcp > 1 else None,  # PCP ranks hold the same heads
         indexer_heads=model.indexer_heads,
         top_k=model.top_k,
-        max_context=config.model_config.max_model_len,
+        max_context=_longest_context(config.model_config),
         block_size=config.cache_config.block_size,
         main_c8=_c8_dtype(layer.main_format),
         indexer_c8=_c8_dtype(layer.indexer_format),
@@ -121,6 +122,12 @@ def operator_shapes(config: VllmConfig, layer: LayerSpec | None = None) -> Opera
         windowed=layer.window is not None,
         weight_nz_mode=1 if nz_mode is None else nz_mode,
     )
+
+
+def _longest_context(model: ModelConfig) -> int:
+    """vLLM lowers an automatic length after the ranks have agreed, so that one is not used."""
+    is_automatic = model.original_max_model_len == -1
+    return rope_positions(model.hf_text_config) if is_automatic else model.max_model_len
 
 
 def _fuses_prolog(config: VllmConfig) -> bool:

@@ -38,10 +38,12 @@ class ProbeResult:
     ascend_seconds: float | None = None
     portable_seconds: float | None = None
     loaded: bool = True
+    portable_failed: bool = False
 
-    @property
-    def portable_failed(self) -> bool:
-        return self.detail.startswith(_PORTABLE_STAGE)
+
+def load_candidate(candidate: Candidate[..., Any]) -> ProbeResult:
+    problem = candidate.load()
+    return ProbeResult(not problem, problem or "", loaded=not problem)
 
 
 def probe_candidate(
@@ -55,8 +57,8 @@ def probe_candidate(
 
     Raises only if the attempt has left the device unable to compute.
     """
-    if problem := candidate.load():
-        return ProbeResult(False, problem, loaded=False)
+    if not (loading := load_candidate(candidate)).passed:
+        return loading
     return _probe(operator, candidate, shapes, device, device, new_graph)
 
 
@@ -70,7 +72,12 @@ def probe_portable(
     host = torch.device("cpu")
     result = _probe(operator, operator.candidates[-1], shapes, device, host, new_graph)
     detail = "" if result.passed else _PORTABLE_STAGE + result.detail.removeprefix(_PORTABLE_STAGE)
-    return ProbeResult(result.passed, detail, portable_seconds=result.ascend_seconds)
+    return ProbeResult(
+        result.passed,
+        detail,
+        portable_seconds=result.ascend_seconds,
+        portable_failed=not result.passed,
+    )
 
 
 @torch.inference_mode()
@@ -110,7 +117,9 @@ def _probe(
                 f'Add "{name}" to portable_operators in --additional-config, which skips the probe',
             ) from error
     detail = stage + problem if problem else ""
-    return ProbeResult(not problem, detail, seconds, reference_seconds)
+    return ProbeResult(
+        not problem, detail, seconds, reference_seconds, portable_failed=stage == _PORTABLE_STAGE
+    )
 
 
 def _still_computes(device: torch.device) -> bool:

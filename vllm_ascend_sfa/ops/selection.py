@@ -12,7 +12,7 @@ import torch
 from vllm_ascend_sfa.log import logger
 from vllm_ascend_sfa.ops.catalogue import OPERATORS, used_operators
 from vllm_ascend_sfa.ops.operator import Candidate, Choice, Composition, Operator, Operators
-from vllm_ascend_sfa.ops.probes import GraphFactory, ProbeResult, probe_candidate
+from vllm_ascend_sfa.ops.probes import GraphFactory, ProbeResult, load_candidate, probe_candidate
 from vllm_ascend_sfa.ops.shapes import OperatorShapes
 
 # An operator's name, and its `view` of a layer.
@@ -89,13 +89,16 @@ class Selector:
         """
         uses = list(uses)
 
-        def probe_pending() -> Results:
-            return {trial: self._probe(trial, new_graph) for trial in pending}
-
-        while pending := [each for each in map(self._decide, uses) if isinstance(each, Trial)]:
-            by_rank = pool(probe_pending)
+        def on_all_ranks(test: Callable[[Trial], ProbeResult], pending: list[Trial]) -> None:
+            by_rank = pool(lambda: {trial: test(trial) for trial in pending})
             for trial in pending:
                 self._failures[trial] = self._failure(trial, [own[trial] for own in by_rank])
+
+        while pending := [each for each in map(self._decide, uses) if isinstance(each, Trial)]:
+            # A rank that cannot load a candidate would leave the others waiting in its collective.
+            on_all_ranks(lambda trial: load_candidate(trial.candidate), pending)
+            loaded = [trial for trial in pending if not self._failures[trial]]
+            on_all_ranks(lambda trial: self._probe(trial, new_graph), loaded)
 
     def choose(self, use: Use, new_graph: GraphFactory | None = None) -> Choice:
         """What serves a use, with a warning if that is not the first choice."""

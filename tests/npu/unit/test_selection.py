@@ -24,6 +24,7 @@ from vllm_ascend_sfa.ops.cache_write import WRITE_MAIN_C8, write_main
 from vllm_ascend_sfa.ops.catalogue import OPERATORS
 from vllm_ascend_sfa.ops.limits import CHIPS
 from vllm_ascend_sfa.ops.norm_rope import ROPE
+from vllm_ascend_sfa.ops.probes import ProbeResult
 from vllm_ascend_sfa.ops.selection import Selector
 from vllm_ascend_sfa.settings.layers import layer_spec
 from vllm_ascend_sfa.settings.parsed import Settings
@@ -279,6 +280,17 @@ def test_a_candidate_that_communicates_serves_only_after_the_ranks_agree(monkeyp
     agreeing = Selector("A3", NPU)
     agreeing.agree([use], None, lambda probe: [probe()])
     assert agreeing.choose(use) == (ROPE.candidates[0], "")
+
+
+def test_no_rank_runs_a_kernel_that_another_cannot_load(monkeypatch):
+    spoil(monkeypatch, "write_main_c8", 0, lambda *arguments: pytest.fail("it was probed"))
+    use, missing = (
+        ("write_main_c8", WRITE_MAIN_C8.view(SMALL)),
+        ProbeResult(False, "no", loaded=False),
+    )
+    selector = Selector("A3", NPU)
+    selector.agree([use], None, lambda probe: [own := probe(), dict.fromkeys(own, missing)])
+    assert selector.choose(use) == (WRITE_MAIN_C8.candidates[1], "no on rank 1")
 
 
 def test_a_probe_that_leaves_the_npu_dead_stops_start_up(warnings):

@@ -95,3 +95,10 @@ def test_shapes_are_one_ranks_share(make_config, tp, pcp, dcp, ep, expected):
     assert (shapes.heads, shapes.dcp_heads, shapes.local_experts, shapes.expert_width) == expected
     assert (shapes.main_c8, shapes.indexer_c8) == (torch.int8, None)
     assert shapes.routing == Routing(4, 4, 2, True)
+
+
+def test_what_the_ranks_agreed_on_holds_after_vllm_fits_an_automatic_length(make_config):
+    config = make_config(max_model_len=-1)
+    agreed = layer_operators.operator_uses(config)
+    config.model_config.max_model_len -= 128
+    assert layer_operators.operator_uses(config) == agreed
