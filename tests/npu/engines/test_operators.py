@@ -22,7 +22,9 @@ from vllm_ascend_sfa.ops.catalogue import OPERATORS
 from vllm_ascend_sfa.tools.comparison.recording import make_prompts
 
 GLM = "glm_moe_dsa"
-ASCENDC = {"ascendc:write_main_c8", "ascendc:write_indexer_c8"}
+PROLOG = "store_latent", "store_indexer_key", "prepare_indexer_query", "rotate_query"
+DCP_DECODE = "gather_picks", "pack_partials", "merge_partials"
+ASCENDC = {f"ascendc:{name}" for name in (*PROLOG, *DCP_DECODE, "accept_drafts")}
 FLOAT_ATTENTION = {"LightningIndexer", "SparseFlashAttention"}
 INT8_ATTENTION = {"QuantLightningIndexer", "KvQuantSparseFlashAttention"}
 # One request within the top-k, one past it, and one past a block on each of two DCP ranks.
@@ -64,17 +66,12 @@ def test_an_a2_without_our_kernels_and_with_a_refused_lse(checkpoint, monkeypatc
         assert replays(llm) > 0
         assert llm.collective_rpc("sfa_report")[0]["device"] == "Ascend910B1"
         found = fallbacks(llm)
-        assert {name: source for name, (source, _) in found.items()} == {
-            "partial_attention_c8": "portable",
-            "write_main_c8": "ascend",
-            "write_indexer_c8": "ascend",
-        }
-        assert (
-            "return_softmax_lse is supported only in training" in found["partial_attention_c8"][1]
-        )
-        assert "kernels are not built" in found["write_main_c8"][1]
+        source, reason = found.pop("partial_attention_c8")
+        assert source == "portable" and "return_softmax_lse is supported only in training" in reason
+        assert found.keys() >= {*PROLOG, "attend_to_shard", "merge_shards", "draw_tokens"}
+        assert all("kernels are not built" in reason for _, reason in found.values())
         assert kernels(llm) >= INT8_ATTENTION | {"ScatterNdUpdate"}
-        assert kernels(llm).isdisjoint(ASCENDC | {"SparseFlashAttention"})
+        assert not any(name.startswith(("ascendc:", "SparseFlash")) for name in kernels(llm))
 
 
 def test_fp8_caches_on_a_950(checkpoint, monkeypatch):
@@ -83,11 +80,13 @@ def test_fp8_caches_on_a_950(checkpoint, monkeypatch):
     with engine(checkpoint(GLM), **layout(tp=2, dcp=2, ep=True), **fp8) as llm:
         assert_matches_transformers(llm, PROMPTS)
         assert replays(llm) > 0
-        # The AscendC kernels write only int8.
+        # The AscendC kernels know only int8, and the vendor's top-p is not made for a 950.
         found = fallbacks(llm)
         assert {name: source for name, (source, _) in found.items()} == {
             "write_main_c8": "ascend",
             "write_indexer_c8": "ascend",
+            **dict.fromkeys((*PROLOG[:3], "attend_to_shard"), "composed"),
+            "keep_top_tokens": "portable",
         }
         assert kernels(llm) >= INT8_ATTENTION
 
@@ -112,7 +111,7 @@ def test_fp16_with_a_pipeline_stage_that_starts_on_shared_topk(checkpoint, monke
         ]
         assert 2 not in indexed[1]
         assert fallbacks(llm) == {}
-        assert kernels(llm) >= FLOAT_ATTENTION | {"ScatterNdUpdate"}
+        assert kernels(llm) >= FLOAT_ATTENTION | {"ascendc:store_latent"}
 
 
 @pytest.mark.parametrize("operators", ["ascend", "portable"])
@@ -138,4 +137,4 @@ def test_every_weight_scheme_with_declared_indexer_c8(checkpoint, tmp_path, oper
         quantised = {"linear_w8a8", "linear_w8a8_static", "run_experts_w8a8", "run_experts_w4a8"}
         for report in llm.collective_rpc("operator_report"):
             assert report.keys() >= quantised
-            assert {source for source, _ in report.values()} == {operators}
+            assert {source for source, _ in report.values()} - {"composed"} == {operators}
