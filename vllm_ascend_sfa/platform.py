@@ -84,7 +84,8 @@ class AscendSFAPlatform(Platform):
     @classmethod
     def check_and_update_config(cls, vllm_config: "VllmConfig") -> None:
         graph_mode = vllm_config.compilation_config.cudagraph_mode
-        _device.prepare_environment(graphs=graph_mode.has_full_cudagraphs())
+        pipelined = vllm_config.parallel_config.pipeline_parallel_size > 1
+        _device.prepare_environment(graph_mode.has_full_cudagraphs(), pipelined)
         if vllm_config.profiler_config.profiler is not None and _device.chip() is not None:
             # An NPU's refuses what it cannot record, and takes nothing until it is started.
             _device.new_profiler(vllm_config.profiler_config, 0)

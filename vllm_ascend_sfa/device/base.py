@@ -48,7 +48,7 @@ class Device(ABC):
     ray_noset_variables: ClassVar[tuple[str, ...]] = ()
 
     @abstractmethod
-    def prepare_environment(self, graphs: bool) -> None:
+    def prepare_environment(self, graphs: bool, pipelined: bool = False) -> None:
         """Refuse and default environment variables, before any worker starts."""
 
     @abstractmethod

@@ -121,3 +121,14 @@ def test_a_vendor_that_keeps_the_last_ties_fails_its_probe(monkeypatch):
     ops = chosen_operators()
     assert ops.sources["keep_top_tokens"] == "portable"
     assert "tie order probe failed" in ops.reasons["keep_top_tokens"]
+
+
+@pytest.mark.parametrize("is_beyond", [torch.isneginf, lambda logits: logits > 100])
+def test_a_vendor_that_misses_the_top_p_of_extreme_logits_fails_its_probe(monkeypatch, is_beyond):
+    def faulty(logits, top_k, top_p):
+        is_wrong = is_beyond(logits.cpu()).any(dim=1).to(NPU) & (top_k == VOCAB_SIZE)
+        return truncate(logits, top_k, top_p.masked_fill(is_wrong, 0))
+
+    truncate = vendor._truncate
+    monkeypatch.setattr(vendor, "_truncate", faulty)
+    assert chosen_operators().sources["keep_top_tokens"] == "portable"

@@ -13,5 +13,5 @@ MODE = "HCCL_OP_EXPANSION_MODE"
 )
 def test_collectives_default_to_the_vector_cores_of_a2_and_a3(monkeypatch, chip, given, expected):
     monkeypatch.setattr(os, "environ", {MODE: given} if given else {})
-    prefer_vector_core_collectives(chip)
+    prefer_vector_core_collectives(chip, pipelined=False)
     assert os.environ.get(MODE) == expected

@@ -49,7 +49,7 @@ class CpuDevice(Device):
     def __init__(self) -> None:
         self._graph_pool = BufferPool()
 
-    def prepare_environment(self, graphs: bool) -> None:
+    def prepare_environment(self, graphs: bool, pipelined: bool = False) -> None:
         """The CPU runs under any."""
 
     def index_of_rank(self, parallel: object, local_rank: int) -> int:

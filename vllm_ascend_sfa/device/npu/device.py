@@ -46,11 +46,11 @@ class NpuDevice(Device):
     def __init__(self) -> None:
         self._free_at_start: dict[int, int] = {}
 
-    def prepare_environment(self, graphs: bool) -> None:
+    def prepare_environment(self, graphs: bool, pipelined: bool = False) -> None:
         if graphs:
             environment.refuse_settings_that_break_graphs()
         environment.prefer_expandable_segments()
-        environment.prefer_vector_core_collectives(self.chip())
+        environment.prefer_vector_core_collectives(self.chip(), pipelined)
         if torch_npu.npu.is_initialized():
             environment.spawn_workers()
 

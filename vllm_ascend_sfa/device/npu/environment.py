@@ -33,12 +33,14 @@ def prefer_expandable_segments() -> None:
         os.environ[_ALLOCATOR_VARIABLES[0]] = "expandable_segments:True"
 
 
-def prefer_vector_core_collectives(chip: str) -> None:
+def prefer_vector_core_collectives(chip: str, pipelined: bool) -> None:
     """They are quicker for a decode step's small messages, and take fewer streams in a graph.
 
     vllm-ascend's tutorials for these models ask for them on A2 and A3, on one host or several.
+    HCCL does not support them in two groups at once. A pipeline would do that: it broadcasts the
+    sampled tokens on a stream of their own, beside the next step's collectives.
     """
-    if chip in ("A2", "A3"):
+    if chip in ("A2", "A3") and not pipelined:
         os.environ.setdefault("HCCL_OP_EXPANSION_MODE", "AIV")
 
 
