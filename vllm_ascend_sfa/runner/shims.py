@@ -102,6 +102,8 @@ def replacements(device: Device) -> Mapping[str, object]:
         "vllm.model_executor.layers.utils.default_unquantized_gemm": _unquantised_gemm,
         # Under VLLM_BATCH_INVARIANT, vLLM would put Triton kernels behind torch's operators.
         "vllm.model_executor.determinism.batch_invariant.init_batch_invariance": lambda: None,
+        # A direct reload would write plain rows into NZ weights, and then move them under graphs.
+        "vllm.model_executor.model_loader.reload.direct.direct_reload_enabled": lambda: False,
         # It warms up only GPU kernels, and for that imports other models, which need torchvision.
         "vllm.v1.worker.gpu_worker.kernel_warmup": lambda worker, process_local_only=False: None,
     }

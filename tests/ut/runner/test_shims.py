@@ -43,6 +43,7 @@ SHIMS = {
     "vllm.v1.worker.gpu.buffer_utils.is_uva_available",
     "vllm.model_executor.layers.utils.default_unquantized_gemm",
     "vllm.model_executor.determinism.batch_invariant.init_batch_invariance",
+    "vllm.model_executor.model_loader.reload.direct.direct_reload_enabled",
     "vllm.v1.worker.gpu_worker.kernel_warmup",
 }
 
