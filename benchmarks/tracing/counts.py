@@ -17,7 +17,7 @@ from benchmarks.tracing.cases import (
     Case,
 )
 from benchmarks.tracing.traces import Event, Operand, Step
-from benchmarks.tracing.traffic import Accountant, len_of, wire_bytes
+from benchmarks.tracing.traffic import Accountant, wire_bytes
 
 _SWEEPS_ROWS = re.compile(r"DynamicQuant|Swi[gG]lu")
 
@@ -108,7 +108,8 @@ def _expert_rows(layer: list[Event], tokens: int, case: Case) -> int:
     def sweeps(launch: Event) -> bool:
         shapes = [each.shape for each in launch.operands if "int" in each.dtype]
         has_counts = any(shape[:1] == [EXPERTS // RANKS] for shape in shapes)
-        is_routed = any(len_of(e) == routed and e.shape[-1] >= width for e in launch.operands)
+        matrices = [each.shape for each in launch.operands if len(each.shape) > 1]
+        is_routed = any(shape[0] == routed and shape[-1] >= width for shape in matrices)
         return bool(_SWEEPS_ROWS.search(launch.name)) and is_routed and not has_counts
 
     return RANKS if any(map(sweeps, layer)) else 1

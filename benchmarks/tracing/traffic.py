@@ -57,14 +57,14 @@ class Accountant:
             return min(operand.size, self._tokens(launch) * operand.size // operand.shape[0])
         if launch.is_custom and self._is_history(operand):
             return self._tokens(launch) * operand.size // math.prod(operand.shape)
-        if launch.is_custom and len_of(operand) == STEP_TOKENS:  # a buffer for the largest step
+        if launch.is_custom and _rows(operand) == STEP_TOKENS:  # a buffer for the largest step
             return self._tokens(launch) * operand.size // STEP_TOKENS
         if _ATTENDS.search(name) and self._is_picked_rows(operand):
             return operand.size // self._case.dcp
         return operand.size
 
     def _is_cache(self, operand: Operand) -> bool:
-        return len_of(operand) % self._case.blocks == 0
+        return _rows(operand) % self._case.blocks == 0
 
     def is_per_pick(self, operand: Operand) -> bool:
         return self._is_cache(operand) or self._config["index_topk"] in operand.shape
@@ -96,11 +96,11 @@ class Accountant:
     def _tokens(self, launch: Event) -> int:
         """A later draft step has one for each request, and the others one more for each draft."""
         most = self._case.requests * (1 + self._case.drafts)
-        is_wide = any(len_of(each) == most for each in launch.operands)
+        is_wide = any(_rows(each) == most for each in launch.operands)
         return most if is_wide else self._case.requests
 
 
-def len_of(operand: Operand) -> int:
+def _rows(operand: Operand) -> int:
     return operand.shape[0] if operand.shape else 1
 
 
