@@ -1,14 +1,10 @@
-"""Which rows of a step go into a cache, with their rope."""
+"""The rows that a PCP rank stores for all ranks, with their rope."""
 
 from torch import Tensor
 from vllm.distributed.parallel_state import get_pcp_group
 
 from vllm_ascend_sfa.ops.prolog.arguments import Rope
 from vllm_ascend_sfa.per_forward import shared_result
-
-
-def rows_for_slots(rows: Tensor, rope: Rope, slots: Tensor) -> tuple[Tensor, Rope]:
-    return gather_rows(rows, rope) if len(slots) > len(rows) else (rows, rope)
 
 
 def gather_rows(rows: Tensor, rope: Rope) -> tuple[Tensor, Rope]:

@@ -20,7 +20,7 @@ from vllm_ascend_sfa.ops.operator import Operators
 from vllm_ascend_sfa.ops.prolog import PREPARE_INDEXER_QUERY, STORE_INDEXER_KEY
 from vllm_ascend_sfa.ops.prolog.arguments import LayerNorm, Rope
 from vllm_ascend_sfa.per_forward import shared_result
-from vllm_ascend_sfa.stored_rows import rows_for_slots
+from vllm_ascend_sfa.stored_rows import gather_rows
 
 
 class IndexerLayer(CacheLayer[AscendSFAIndexerMetadata]):
@@ -60,7 +60,8 @@ class IndexerLayer(CacheLayer[AscendSFAIndexerMetadata]):
         """Norm, rotate and store this step's keys [T, 128]."""
         step = self.step_metadata()
         if step is not None:
-            key, rope = rows_for_slots(key, rope, step.slots)
+            if len(step.slots) > len(key):
+                key, rope = gather_rows(key, rope)
             store = self._ops[STORE_INDEXER_KEY]
             store(key, norm, rope, self._interleaved, step.slots, self.kv_cache)
 

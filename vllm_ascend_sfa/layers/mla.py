@@ -9,6 +9,7 @@ from vllm.model_executor.layers.layernorm import RMSNorm
 from vllm.model_executor.layers.linear import LinearBase
 from vllm.model_executor.layers.mla import MLAModules, MultiHeadLatentAttentionWrapper
 from vllm.model_executor.layers.quantization import QuantizationConfig
+from vllm.model_executor.layers.rotary_embedding import RotaryEmbedding
 from vllm.model_executor.models.deepseek_v2 import Indexer
 from vllm.model_executor.models.utils import extract_layer_index
 
@@ -107,7 +108,8 @@ class SparseMLA(MultiHeadLatentAttentionWrapper):
 
     def _rope_tables(self, positions: Tensor) -> Rope:
         """vLLM's angles, YaRN included. The indexer's are the same; only its pairing may differ."""
-        angles = self._parts.rotary_emb.get_buffer("cos_sin_cache").index_select(0, positions)
+        angles = cast(RotaryEmbedding, self._parts.rotary_emb).cos_sin_cache
+        angles = angles.index_select(0, positions)
         return Rope(*angles.unflatten(1, (2, -1)).transpose(0, 1).repeat(1, 1, 2))
 
     def _prolog(self, x: Normed, key_up: Tensor, rope: Rope) -> Query:
@@ -124,13 +126,15 @@ class SparseMLA(MultiHeadLatentAttentionWrapper):
 
     def _pick(self, hidden_states: Tensor, low_rank: Normed, rope: Rope, out: Tensor) -> None:
         indexer = cast(Indexer, self._parts.indexer)
-        if indexer.weights_proj.weight.dtype == hidden_states.dtype:
-            fused = indexer.wk_weights_proj(hidden_states)[0]
+        child = indexer.get_submodule
+        if indexer.get_parameter("weights_proj.weight").dtype == hidden_states.dtype:
+            fused = child("wk_weights_proj")(hidden_states)[0]
             key, weights = fused.split([INDEXER_WIDTH, indexer.n_head], -1)
         else:
-            key = indexer.wk(hidden_states)[0]
-            weights = indexer.weights_proj(hidden_states.float())[0]
+            key = child("wk")(hidden_states)[0]
+            weights = child("weights_proj")(hidden_states.float())[0]
         cache, norm = cast(IndexerLayer, indexer.k_cache), indexer.k_norm
+        assert norm.weight is not None and norm.bias is not None
         cache.store_step(key, LayerNorm(norm.weight, norm.bias, norm.eps), rope)
 
         own, wq_b = cache.own_queries, projection_of(indexer.wq_b)

@@ -5,6 +5,7 @@ from functools import cache
 
 import pytest
 import torch
+import torch_npu
 from torch.utils._pytree import tree_map_only
 from vllm.config import set_current_vllm_config
 from vllm.forward_context import set_forward_context
@@ -194,6 +195,8 @@ def test_a_reload_reaches_the_memory_that_graphs_read(load, written):
         negated = [(name, -each if f".{part}." in name else each) for name, each in weights.items()]
         assert not torch.allclose(reloaded(negated), before, atol=before.abs().mean())
     assert torch.equal(reloaded(None, str(directory)), before)
+    parts = [each for name, each in model.named_buffers() if ".part_" in name]
+    assert [torch_npu.get_npu_format(each) for each in parts] == [torch_npu.Format.FRACTAL_NZ] * 6
 
     state, block = model.state_dict(), "model.layers.0.self_attn"
     down = [weights[f"{block}.{name}.weight"] for name in ("q_a_proj", "kv_a_proj_with_mqa")]
