@@ -166,10 +166,9 @@ def test_plan_gives_the_figures_of_an_engine_started_by_an_old_script(
     slots = config.cache_config.num_gpu_blocks * 128 * 2
     assert figures["cache_bytes_per_token_per_rank"] * slots == max(r["caches"] for r in ranks)
     assert figures["token_capacity"] == config.cache_config.kv_cache_size_tokens == slots
-    # The estimate follows the vendor's operators, and the portable ones keep more alive.
-    measured = max(rank["activations"] for rank in ranks)
-    print("estimated", plan.profile.activations, "measured", measured)
-    assert 1 / 8 < plan.profile.activations / measured < 2
+    # The estimate is for the vendor's operators, and tests/npu/engines/test_requests.py holds it
+    # to them. The portable ones widen to fp32, so they take more than twice as much.
+    assert 1 / 5 < plan.profile.activations / max(rank["activations"] for rank in ranks) < 1 / 2
     assert_tables_agree(table, plan)
     assert table["main cache"] == [
         "int8 (656 bytes) in layers 0-3",

@@ -81,7 +81,7 @@ def _assert_one_replay_makes_all_later_drafts(llm):
     before = draft_replays(llm)
     run_engine(llm, CROSSING_PROMPTS[2:3], prompt_logprobs=False)
     first, later = (now - then for now, then in zip(draft_replays(llm), before, strict=True))
-    assert later == first + 1 > 1  # the prompt's own first step is eager
+    assert 1 < first <= later <= first + 1  # the step that takes the prompt may be eager
 
 
 def _assert_samples_follow_the_target(llm, samples=240, choices=2, temperature=1.5):
