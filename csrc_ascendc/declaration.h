@@ -7,6 +7,7 @@
 #include <sstream>
 #include <stdexcept>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "launch.h"
@@ -69,12 +70,14 @@ class Declaration {
     for (size_t i = 0; i < tensors_.size(); ++i) {
       if (launch.tensors[i].dtype != kAbsent) check(tensors_[i], launch.tensors[i], values);
     }
+    for (const auto& [name, value] : definitions_) values[name] = evaluate(value, values);
     for (const auto& [text, condition] : requirements_) {
       if (!evaluate(condition, values)) refuse("it must hold that", text);
     }
     for (const Field& field : fields_) fill(field, arguments, values, launch.sizes);
-    launch.cores =
-        static_cast<uint32_t>(std::clamp<int64_t>(evaluate(cores_, values), 0, available_cores));
+    int64_t cores = 0;
+    for (const Expression& each : cores_) cores = std::max(cores, evaluate(each, values));
+    launch.cores = static_cast<uint32_t>(std::min<int64_t>(cores, available_cores));
     return launch;
   }
 
@@ -185,7 +188,10 @@ class Declaration {
     const std::vector<std::string> words = split(line.substr(0, line.find('[')), " ");
     const std::string &kind = words.at(0), rest = line.substr(line.find(kind) + kind.size());
     if (kind == "cores") {
-      cores_ = read_expression(rest);
+      cores_.push_back(read_expression(rest));
+    } else if (kind == "let" && words.size() > 2) {
+      const Expression value = read_expression(rest.substr(rest.find(words[1]) + words[1].size()));
+      definitions_.emplace_back(variable(words[1], true), value);
     } else if (kind == "require") {
       requirements_.emplace_back(rest, read_expression(rest));
     } else if ((kind == "int" || kind == "bool" || kind == "float") && words.size() == 2) {
@@ -336,7 +342,8 @@ class Declaration {
   std::vector<Field> fields_;
   size_t field_bytes_ = 0;
   std::vector<std::pair<std::string, Expression>> requirements_;
-  Expression cores_;
+  std::vector<std::pair<size_t, Expression>> definitions_;
+  std::vector<Expression> cores_;
 };
 
 }  // namespace ascend_sfa

@@ -4,7 +4,6 @@
 
 #include <cstddef>
 #include <cstdint>
-#include <utility>
 
 namespace ascend_sfa {
 
@@ -15,7 +14,7 @@ constexpr uint32_t kBlockBytes = 32;
 constexpr int32_t kAbsent = -1, kUint8 = 0, kInt8 = 1, kInt16 = 2, kInt32 = 3, kInt64 = 4,
                   kFloat16 = 5, kFloat32 = 6, kBool = 11, kBfloat16 = 15;
 
-constexpr uint32_t kMaxTensors = 32;
+constexpr uint32_t kMaxTensors = 16;
 constexpr uint32_t kMaxRank = 4;
 
 struct TensorView {
@@ -66,19 +65,32 @@ constexpr size_t count_tensors(const char* declaration) {
 #define ASCEND_SFA_LAUNCH(kernel, cores, stream, ...) kernel<<<cores, 0, stream>>>(__VA_ARGS__)
 #endif
 
+// The launch is written out as in the vendor's samples: in a plain function, with plain arguments.
+#define ASCEND_SFA_POINTERS_1 call.tensors[0].data
+#define ASCEND_SFA_POINTERS_2 ASCEND_SFA_POINTERS_1, call.tensors[1].data
+#define ASCEND_SFA_POINTERS_3 ASCEND_SFA_POINTERS_2, call.tensors[2].data
+#define ASCEND_SFA_POINTERS_4 ASCEND_SFA_POINTERS_3, call.tensors[3].data
+#define ASCEND_SFA_POINTERS_5 ASCEND_SFA_POINTERS_4, call.tensors[4].data
+#define ASCEND_SFA_POINTERS_6 ASCEND_SFA_POINTERS_5, call.tensors[5].data
+#define ASCEND_SFA_POINTERS_7 ASCEND_SFA_POINTERS_6, call.tensors[6].data
+#define ASCEND_SFA_POINTERS_8 ASCEND_SFA_POINTERS_7, call.tensors[7].data
+#define ASCEND_SFA_POINTERS_9 ASCEND_SFA_POINTERS_8, call.tensors[8].data
+#define ASCEND_SFA_POINTERS_10 ASCEND_SFA_POINTERS_9, call.tensors[9].data
+#define ASCEND_SFA_POINTERS_11 ASCEND_SFA_POINTERS_10, call.tensors[10].data
+#define ASCEND_SFA_POINTERS_12 ASCEND_SFA_POINTERS_11, call.tensors[11].data
+#define ASCEND_SFA_POINTERS_13 ASCEND_SFA_POINTERS_12, call.tensors[12].data
+#define ASCEND_SFA_POINTERS_14 ASCEND_SFA_POINTERS_13, call.tensors[13].data
+#define ASCEND_SFA_POINTERS_15 ASCEND_SFA_POINTERS_14, call.tensors[14].data
+#define ASCEND_SFA_POINTERS_16 ASCEND_SFA_POINTERS_15, call.tensors[15].data
+
 // Makes `NAME_kernel` the operator torch.ops.ascend_sfa.NAME. It stands at global scope.
-#define ASCEND_SFA_KERNEL(NAME, Sizes, declaration)                                          \
-  template <size_t... index>                                                                 \
-  static void launch_##NAME(const ascend_sfa::Launch& call, [[maybe_unused]] void* stream,   \
-                            std::index_sequence<index...>) {                                 \
-    Sizes sizes;                                                                             \
-    static_assert(sizeof sizes <= sizeof call.sizes);                                        \
-    __builtin_memcpy(&sizes, call.sizes, sizeof sizes);                                      \
-    ASCEND_SFA_LAUNCH(NAME##_kernel, call.cores, stream, call.tensors[index].data..., sizes); \
-  }                                                                                          \
-  static void launch_##NAME(const ascend_sfa::Launch& call, void* stream) {                  \
-    launch_##NAME(call, stream,                                                              \
-                  std::make_index_sequence<ascend_sfa::count_tensors(declaration)>());       \
-  }                                                                                          \
-  [[maybe_unused]] static const bool NAME##_is_registered =                                  \
+#define ASCEND_SFA_KERNEL(NAME, pointers, Sizes, declaration)                                    \
+  static void launch_##NAME(const ascend_sfa::Launch& call, [[maybe_unused]] void* stream) {     \
+    Sizes sizes;                                                                                 \
+    static_assert(sizeof sizes <= sizeof call.sizes);                                            \
+    static_assert(ascend_sfa::count_tensors(declaration) == pointers);                           \
+    __builtin_memcpy(&sizes, call.sizes, sizeof sizes);                                          \
+    ASCEND_SFA_LAUNCH(NAME##_kernel, call.cores, stream, ASCEND_SFA_POINTERS_##pointers, sizes); \
+  }                                                                                              \
+  [[maybe_unused]] static const bool NAME##_is_registered =                                      \
       ascend_sfa::register_kernel({#NAME, declaration, Sizes##Fields, launch_##NAME})

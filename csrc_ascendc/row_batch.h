@@ -10,6 +10,8 @@ namespace ascend_sfa {
 template <uint32_t kRows>
 class RowBatch {
  public:
+  uint32_t slot_step = 1;  // between the slots that count as consecutive
+
   // Replaces the batch with the scanner's next tokens. False when there are none.
   template <typename Scanner>
   __aicore__ inline bool refill(Scanner& scanner) {
@@ -59,7 +61,7 @@ class RowBatch {
   static constexpr uint32_t kMaxTokenStep = 1024;
 
   __aicore__ inline bool continues_run(uint32_t row) const {
-    return slots_[row] == slots_[row - 1] + 1;
+    return slots_[row] == slots_[row - 1] + slot_step;
   }
 
   // A run that overflows the batch waits for the next one. Cutting it here would leave every later

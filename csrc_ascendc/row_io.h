@@ -55,10 +55,10 @@ class GlobalRows {
     DataCopyPad(dst, span(first, count, step), copy, DataCopyPadExtParams<T>());
   }
 
-  __aicore__ inline void write(const LocalTensor<T>& src, uint64_t first,
-                               uint32_t count = 1) const {
-    const DataCopyExtParams copy(static_cast<uint16_t>(count), row_bytes(), 0, gap_bytes(1), 0);
-    DataCopyPad(span(first, count, 1), src, copy);
+  __aicore__ inline void write(const LocalTensor<T>& src, uint64_t first, uint32_t count = 1,
+                               uint32_t step = 1) const {
+    const DataCopyExtParams copy(static_cast<uint16_t>(count), row_bytes(), 0, gap_bytes(step), 0);
+    DataCopyPad(span(first, count, step), src, copy);
   }
 
  private:

@@ -1,25 +1,36 @@
-// Deals the tokens to the cores by the slot that they write.
+// Deals the tokens of a cache write to the cores.
 #pragma once
 
 #include "vector_helpers.h"
 
 namespace ascend_sfa {
 
-// Yields, in token order, the live tokens that this core owns.
+constexpr uint32_t kBothParities = 2;
+
+// Yields, in token order, the live tokens that this core owns. Unless their rows share 32-byte
+// blocks, the cores take turns at short windows of tokens, and each slot is read once.
 //
-// The vendor does not say what happens when two cores write different bytes of one 32-byte block,
-// and neighbouring slots share blocks. So each aligned group of 2^kGroupShift slots has one owner.
-// Every core must then look at every slot; the vector unit does that, a window at a time, and
-// leaves a bit per 32-bit word for the scalar unit to follow.
+// The vendor does not say what happens when two cores write different bytes of one block. So where
+// rows share blocks, each aligned group of 2^kGroupShift slots has one owner. Every core must then
+// look at every slot; the vector unit does that, a window at a time, and leaves a bit per 32-bit
+// word for the scalar unit to follow.
 template <uint32_t kGroupShift>
 class SlotScanner {
  public:
+  // A `parity` of 0 or 1 leaves out the slots of the other one.
   __aicore__ inline void init(TPipe& pipe, GM_ADDR slots, uint32_t tokens, uint32_t slot_bytes,
-                              uint32_t num_slots) {
+                              uint32_t num_slots, bool shares_blocks,
+                              uint32_t parity = kBothParities) {
     pipe_ = &pipe;
     num_slots_ = num_slots;
     is_int64_ = slot_bytes == sizeof(int64_t);
+    shares_blocks_ = shares_blocks;
+    unwanted_parity_ = parity ^ 1;
     total_words_ = is_int64_ ? 2 * tokens : tokens;
+    const uint32_t cores = static_cast<uint32_t>(GetBlockNum());
+    const uint32_t even_share = (tokens + cores - 1) / cores;
+    const uint32_t turn_tokens = even_share < kTurnTokens ? even_share : kTurnTokens;
+    full_window_words_ = shares_blocks ? kWindowWords : is_int64_ ? 2 * turn_tokens : turn_tokens;
     slots_.SetGlobalBuffer(reinterpret_cast<__gm__ uint32_t*>(slots), total_words_);
     pipe.InitBuffer(window_buffer_, kWindowWords * sizeof(uint32_t));
     pipe.InitBuffer(owner_buffer_, kWindowWords * sizeof(int32_t));
@@ -34,7 +45,8 @@ class SlotScanner {
     while (next_owned_word(word)) {
       // Read as unsigned, a negative slot is out of range like any other.
       slot = window_.GetValue(word);
-      if (slot < num_slots_ && (!is_int64_ || window_.GetValue(word + 1) == 0)) {
+      if (slot < num_slots_ && slot % 2 != unwanted_parity_ &&
+          (!is_int64_ || window_.GetValue(word + 1) == 0)) {
         token = is_int64_ ? (window_start_ + word) / 2 : window_start_ + word;
         return true;
       }
@@ -44,6 +56,7 @@ class SlotScanner {
 
  private:
   static constexpr uint32_t kWindowWords = 2048;
+  static constexpr uint32_t kTurnTokens = kWordsPerRepeat / 2;  // even in int64, 64 bits cover them
   static constexpr uint64_t kLowWordBits = 0x5555555555555555;
 
   __aicore__ inline bool next_owned_word(uint32_t& word) {
@@ -51,7 +64,8 @@ class SlotScanner {
       if (scanned_words_ >= window_words_ && !load_next_window()) {
         return false;
       }
-      pending_bits_ = owned_.GetValue(scanned_words_ / kWordsPerRepeat);
+      pending_bits_ = shares_blocks_ ? owned_.GetValue(scanned_words_ / kWordsPerRepeat)
+                                     : ~uint64_t{0} >> (kWordsPerRepeat - window_words_);
       if (is_int64_) {
         pending_bits_ &= kLowWordBits;
       }
@@ -66,22 +80,36 @@ class SlotScanner {
     return true;
   }
 
+  // The order of turns shifts from round to round. Otherwise the live stretches of a DCP rank, which
+  // recur at a fixed distance, would fall to the same few cores.
+  __aicore__ inline uint32_t next_own_window() const {
+    constexpr uint32_t kShift = 2;
+    const uint32_t cores = static_cast<uint32_t>(GetBlockNum());
+    return rounds_ * cores + (static_cast<uint32_t>(GetBlockIdx()) + kShift * rounds_) % cores;
+  }
+
   __aicore__ inline bool load_next_window() {
-    const uint32_t remaining = total_words_ - window_start_ - window_words_;
-    if (remaining == 0) {
+    const uint32_t start = (shares_blocks_ ? rounds_ : next_own_window()) * full_window_words_;
+    if (start >= total_words_) {
       return false;
     }
-    window_start_ += window_words_;
-    window_words_ = remaining < kWindowWords ? remaining : kWindowWords;
+    ++rounds_;
+    const uint32_t remaining = total_words_ - start;
+    window_start_ = start;
+    window_words_ = remaining < full_window_words_ ? remaining : full_window_words_;
     scanned_words_ = 0;
 
     const uint32_t bytes = static_cast<uint32_t>(window_words_ * sizeof(uint32_t));
     const DataCopyExtParams copy(1, bytes, 0, 0, 0);
     synchronize<HardEvent::S_MTE2>(*pipe_);
     DataCopyPad(window_, slots_[window_start_], copy, DataCopyPadExtParams<uint32_t>());
-    synchronize<HardEvent::MTE2_V>(*pipe_);
-    mark_owned_words();
-    synchronize<HardEvent::V_S>(*pipe_);
+    if (shares_blocks_) {
+      synchronize<HardEvent::MTE2_V>(*pipe_);
+      mark_owned_words();
+      synchronize<HardEvent::V_S>(*pipe_);
+    } else {
+      synchronize<HardEvent::MTE2_S>(*pipe_);
+    }
     return true;
   }
 
@@ -133,7 +161,11 @@ class SlotScanner {
 
   uint32_t num_slots_ = 0;
   bool is_int64_ = false;
+  bool shares_blocks_ = false;
+  uint32_t unwanted_parity_ = 0;
   uint32_t total_words_ = 0;
+  uint32_t full_window_words_ = 0;
+  uint32_t rounds_ = 0;  // windows loaded so far
   uint32_t window_start_ = 0;
   uint32_t window_words_ = 0;
   uint32_t scanned_words_ = 0;  // within the window

@@ -29,7 +29,7 @@ SANITIZED = ("-O1", "-g1", "-fsanitize=address,undefined", "-fno-sanitize-recove
 _COMPILER = os.environ.get("CXX", "c++")
 # The model views one repeat's bytes as each element type in turn.
 _COMMON_FLAGS = ("-std=c++17", "-fPIC", "-fno-strict-aliasing", "-Wall", "-Wextra", "-Werror")
-_DECLARATION = re.compile(r'^ASCEND_SFA_KERNEL\((\w+),\s*\w+,\s*R"\((.*?)\)"\);', re.M | re.S)
+_DECLARATION = re.compile(r'^ASCEND_SFA_KERNEL\((\w+), \d+, \w+, R"\((.*?)\)"\);', re.M | re.S)
 _INCLUDE = re.compile(r'^#include "(.+)"', re.M)
 
 

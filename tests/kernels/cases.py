@@ -7,6 +7,7 @@ from torch import Tensor
 
 from tests.kernels.kit import as_bytes
 from vllm_ascend_sfa.ops.cache_write import portable as cache_write
+from vllm_ascend_sfa.ops.cache_write.kernels import BOTH_PARITIES
 
 INDEXER = "store_indexer_key"
 MAIN = "store_latent"
@@ -41,7 +42,7 @@ def make_arguments(
 def plain_write(kernel: str, arguments: Sequence[Tensor]) -> list:
     """The kernel's own arguments, for a write without a norm or a rope."""
     if kernel == MAIN:
-        return [*arguments[:2], None, None, None, *arguments[2:], None, None, 0.0]
+        return [*arguments[:2], None, None, None, *arguments[2:], None, None, 0.0, BOTH_PARITIES]
     return [arguments[0], None, None, None, None, *arguments[1:], 0.0, False]
 
 

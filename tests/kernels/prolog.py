@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from tests.kernels.kit import noise
+from vllm_ascend_sfa.ops.cache_write.kernels import BOTH_PARITIES
 from vllm_ascend_sfa.ops.catalogue import portable_operators
 from vllm_ascend_sfa.ops.norm_rope import RMS_NORM_QUANTISED
 from vllm_ascend_sfa.ops.norm_rope import portable as norm_rope
@@ -33,17 +34,21 @@ def tables(tokens: int, dtype: torch.dtype) -> Rope:
     return Rope(angles.cos().to(dtype), angles.sin().to(dtype))
 
 
-def latent_call(slots: Tensor, capacity: int, dtype=torch.bfloat16, int8=True) -> list:
+def latent_call(
+    slots: Tensor, capacity: int, dtype=torch.bfloat16, int8=True, parity=BOTH_PARITIES
+) -> list:
     latent, key = sliced(len(slots), 576, dtype=dtype).split([512, 64], -1)
     planes = [normal(capacity, width, dtype=dtype, seed=3) for width in (512, 64)]
     packed = noise(capacity, 656, dtype=torch.int8) & 0x3F  # which leaves no NaN
     targets = [packed, None, None] if int8 else [None, *planes]
     weight = normal(512, dtype=dtype, seed=2)
-    return [latent, key, weight, *tables(len(slots), dtype), slots, *targets, EPSILON]
+    return [latent, key, weight, *tables(len(slots), dtype), slots, *targets, EPSILON, parity]
 
 
 def store_latent(latent, key, weight, cos, sin, slots, *rest):
-    *targets, epsilon = rest
+    *targets, epsilon, parity = rest
+    if parity != BOTH_PARITIES:
+        slots = slots.where(slots % 2 == parity, -1)
     cache = tuple(plane.unsqueeze(0) for plane in targets if plane is not None)
     rows = torch.cat([latent, key], -1)
     composed.store_latent(OPS, rows, weight, epsilon, Rope(cos, sin), slots, cache)

@@ -12,7 +12,7 @@ from ctypes import (
     c_void_p,
 )
 
-MAX_TENSORS = 32
+MAX_TENSORS = 16
 MAX_RANK = 4
 ABSENT = -1
 

@@ -13,7 +13,7 @@ SOURCE = """#include "vector_helpers.h"
 ASCEND_SFA_SIZES(Sizes, uint32_t rows, x_stride0, has_bias;  // a comment
                  int64_t seed; int32_t x_dtype; float factor; uint32_t flag, ends_itemsize;);
 __global__ __vector__ void example_kernel(GM_ADDR, GM_ADDR, GM_ADDR, GM_ADDR, Sizes) {}
-ASCEND_SFA_KERNEL(example, Sizes, R"(
+ASCEND_SFA_KERNEL(example, 4, Sizes, R"(
   in  ends int32|int64      [rows + 1]
   in  x    bfloat16|float16 [rows~, width]
   int seed
@@ -23,7 +23,9 @@ ASCEND_SFA_KERNEL(example, Sizes, R"(
   bool flag
   require width % 8 == 0
   require rows <= 90 + 10
-  cores rows / 4
+  let groups rows / 4
+  cores groups
+  cores rows - 40
 )");
 """
 
@@ -59,8 +61,8 @@ def test_each_size_is_filled_by_its_name(kernel, bias):
     assert launch.tensors[2].data == (None if bias is None else bias.data_ptr())
 
 
-@pytest.mark.parametrize(("rows", "cores"), [(0, 0), (1, 1), (9, 3), (100, 20)])
-def test_the_cores_round_up_and_stop_at_the_cards(kernel, rows, cores):
+@pytest.mark.parametrize(("rows", "cores"), [(0, 0), (1, 1), (9, 3), (57, 17), (100, 20)])
+def test_the_largest_count_of_cores_holds_up_to_the_cards(kernel, rows, cores):
     assert kernel.prepare(*arguments(rows), cores=20).cores == cores
 
 
@@ -91,6 +93,7 @@ def test_a_bad_call_is_refused(kernel, change, message):
         ("x_stride0", "x_stride", "nothing gives a value to `x_stride`"),
         ("  float factor\n", "  int factor\n", "must be a float in both places"),
         ("(GM_ADDR, ", "(", "error: "),
+        ("  in? bias x                [width]\n", "", "static assertion"),
     ],
 )
 def test_a_declaration_that_does_not_fit_its_kernel_is_refused(old, new, message):

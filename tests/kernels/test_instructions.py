@@ -95,7 +95,7 @@ __global__ __vector__ void run_kernel(GM_ADDR a, GM_ADDR b, GM_ADDR c, GM_ADDR d
   synchronize<HardEvent::V_MTE3>(pipe);
   DataCopyPad(out, z, all);
 }
-ASCEND_SFA_KERNEL(run, Sizes, R"(
+ASCEND_SFA_KERNEL(run, 4, Sizes, R"(
   in  x   float32 [128]
   in  y   float32 [128]
   in  i   int32   [128]

@@ -121,7 +121,7 @@ BROKEN_RULES = {
         MAIN_FILE, "kGroupShift = 4", "kGroupShift = 0", "same 32-byte block",
     ),
     "too many blocks in a copy": (
-        MAIN_FILE, "slot, length)", "slot, 4096)", "blockCount is outside",
+        MAIN_FILE, "slot, length,", "slot, 4096,", "blockCount is outside",
     ),
     "copy of half an element": (IO, "(width_ * sizeof(T))", "(width_ * 2 - 1)", "splits an"),
     "too many buffers": (

@@ -74,6 +74,7 @@ def calls(dtype: torch.dtype, tokens: int) -> list[tuple[str, list]]:
     few = -(-tokens // 8)
     return [
         *((LATENT, latent_call(slots, 300, dtype, int8)) for int8 in both),
+        *((LATENT, latent_call(slots, 300, dtype, parity=parity)) for parity in (0, 1)),
         *((KEY, key_call(slots, 300, dtype, int8, pairs)) for int8 in both for pairs in both),
         (INDEXER_QUERY, indexer_query_call(few, 64, dtype)),
         (INDEXER_QUERY, indexer_query_call(few, 70, dtype, interleaved=True)),
@@ -141,6 +142,16 @@ def test_the_hadamard_product_of_a_unit_vector_is_a_row_of_sylvesters_matrix():
     assert call[4][0].tolist() == [[127 * sign for sign in row] for row in signs]
 
 
+@pytest.mark.parametrize("slot_dtype", [torch.int32, torch.int64], ids=str)
+@pytest.mark.parametrize(("tokens", "cores"), [(1025, 48), (700, 7), (97, 3)])
+def test_cores_that_take_turns_at_tokens_store_each_once(slot_dtype, tokens, cores):
+    slots, capacity = mixed_slots(tokens, 1100, slot_dtype), 1100
+    run(KEY, key_call(slots, capacity, int8=False), cores)
+    run(LATENT, latent_call(slots, capacity, int8=False), cores)
+    for parity in (0, 1):
+        run(LATENT, latent_call(slots, capacity, parity=parity), cores)
+
+
 def test_every_barrier_is_needed_on_some_path():
     needed = defaultdict(bool)
     for name in (LATENT, KEY, INDEXER_QUERY, QUERY, NORM):
@@ -157,6 +168,10 @@ FAULTS = {
     "no epsilon": (LATENT, latent_call(SLOTS, 41), ROWS, "epsilon, lanes", "1e-9f, lanes", None),
     "no rounding before the quantisation": (
         LATENT, latent_call(SLOTS, 41), None, "rows_.round();", "", None,
+    ),
+    "a launch for even slots stores odd ones too": (
+        LATENT, latent_call(SLOTS, 41, parity=0), "slot_scanner.h", "parity ^ 1", "2",
+        "same 32-byte block",
     ),
     "the mean stays": (
         KEY, key_call(SLOTS, 41), ROWS, "with_each_row<Operation::kSubtract>(statistics_);", "",

@@ -26,7 +26,7 @@ struct Traffic {
 };
 
 struct Counts {
-  Traffic tensors[32];  // in the order of their declaration
+  Traffic tensors[16];  // in the order of their declaration
   uint64_t output_bytes;
   uint64_t writing_cores;
   uint64_t busiest_core_output_bytes;

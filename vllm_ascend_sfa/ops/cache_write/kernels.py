@@ -3,10 +3,12 @@
 import torch
 from torch import Tensor
 
+BOTH_PARITIES = 2  # one launch stores the rows of even and of odd slots
+
 
 def write_main_c8(latent: Tensor, rope: Tensor, slots: Tensor, cache: Tensor) -> None:
     torch.ops.ascend_sfa.store_latent(
-        latent, rope, None, None, None, slots.contiguous(), cache, None, None, 0.0
+        latent, rope, None, None, None, slots.contiguous(), cache, None, None, 0.0, BOTH_PARITIES
     )
 
 

@@ -14,25 +14,42 @@ from vllm_ascend_sfa.cache.formats import (
     indexer_format,
     main_format,
 )
-from vllm_ascend_sfa.ops.cases import EXACT, HALF_ERROR, LARGEST_STEP, TOKENS, Inputs, ProbeCase
+from vllm_ascend_sfa.ops.cases import (
+    EXACT,
+    HALF_ERROR,
+    LARGEST_STEP,
+    TOKENS,
+    Inputs,
+    ProbeCase,
+    host_ints,
+)
 from vllm_ascend_sfa.ops.indexer.query import IndexerQuery
 from vllm_ascend_sfa.ops.prolog.arguments import LayerNorm, Rope
+from vllm_ascend_sfa.ops.prolog.kernels import ONE_LAUNCH_TOKENS
 from vllm_ascend_sfa.ops.quantise import unpack_main_rows
 
 _SLOTS, _BLOCK_SIZE = 64, 16
 
 
 def store_latent(inputs: Inputs) -> list[ProbeCase]:
-    shapes = inputs.shapes
+    cases = [_store_latent(inputs, inputs.write_slots())]
+    if inputs.shapes.c8:  # for which the kernel shares out a long step in another way
+        slots = [-1 if token % 17 else 1 + token // 17 for token in range(ONE_LAUNCH_TOKENS + 1)]
+        cases.append(_store_latent(inputs, *inputs.placed(host_ints(slots))))
+    return cases
+
+
+def _store_latent(inputs: Inputs, slots: Tensor) -> ProbeCase:
+    shapes, tokens = inputs.shapes, len(slots)
     cache = _cache(inputs, main_format(shapes.c8 or shapes.dtype))
-    rows, weight = inputs.strided(TOKENS, LATENT_WIDTH + ROPE_WIDTH), inputs.normal(LATENT_WIDTH)
+    rows, weight = inputs.strided(tokens, LATENT_WIDTH + ROPE_WIDTH), inputs.normal(LATENT_WIDTH)
 
     def read(_: None) -> Sequence[Tensor]:
         stored = _live_rows(cache)
         return unpack_main_rows(stored[0], shapes.dtype) if shapes.c8 else stored
 
-    arguments = rows, weight, 1e-6, _rope(inputs), inputs.write_slots(), cache
-    return [ProbeCase(arguments, (_stored_error(inputs), HALF_ERROR), read)]
+    arguments = rows, weight, 1e-6, _rope(inputs, tokens), slots, cache
+    return ProbeCase(arguments, (_stored_error(inputs), HALF_ERROR), read)
 
 
 def store_indexer_key(inputs: Inputs) -> list[ProbeCase]:
@@ -96,8 +113,8 @@ def project_heads(inputs: Inputs) -> list[ProbeCase]:
     ]
 
 
-def _rope(inputs: Inputs) -> Rope:
-    angles = inputs.normal(TOKENS, ROPE_WIDTH // 2).repeat(1, 2)
+def _rope(inputs: Inputs, tokens: int = TOKENS) -> Rope:
+    angles = inputs.normal(tokens, ROPE_WIDTH // 2).repeat(1, 2)
     return Rope(angles.cos(), angles.sin())
 
 

@@ -4,9 +4,18 @@ import torch
 from torch import Tensor
 
 from vllm_ascend_sfa.cache.formats import LATENT_WIDTH, ROPE_WIDTH, Planes
+from vllm_ascend_sfa.ops.cache_write.kernels import BOTH_PARITIES
 from vllm_ascend_sfa.ops.indexer.query import IndexerQuery
 from vllm_ascend_sfa.ops.prolog.arguments import LayerNorm, Rope
 from vllm_ascend_sfa.ops.quantise import is_c8
+
+# A longer step is taken for a prefill, in which one more launch does not count.
+ONE_LAUNCH_TOKENS = 1024
+
+
+def slot_parities(tokens: int, c8: bool) -> tuple[int, ...]:
+    """One for each launch. With even and odd int8 rows apart, no core must read all the slots."""
+    return (0, 1) if c8 and tokens > ONE_LAUNCH_TOKENS else (BOTH_PARITIES,)
 
 
 def store_latent(
@@ -15,9 +24,10 @@ def store_latent(
     latent, key = rows.split([LATENT_WIDTH, ROPE_WIDTH], -1)
     planes = [plane.flatten(0, 1) for plane in cache]
     targets = (*planes, None, None) if is_c8(cache) else (None, *planes)
-    torch.ops.ascend_sfa.store_latent(
-        latent, key, weight, *rope, slots.contiguous(), *targets, epsilon
-    )
+    for parity in slot_parities(len(slots), is_c8(cache)):
+        torch.ops.ascend_sfa.store_latent(
+            latent, key, weight, *rope, slots.contiguous(), *targets, epsilon, parity
+        )
 
 
 def store_indexer_key(
