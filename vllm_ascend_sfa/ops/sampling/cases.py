@@ -21,22 +21,27 @@ def keep_top_tokens(inputs: Inputs) -> list[ProbeCase]:
         (vocab_size, 2.5 / ties),
         (vocab_size, (ties * 2 // 3 + 0.5) / ties),
         (vocab_size, 1.0),
-        (vocab_size, 4.5 / 8),
-        *[(5, 0.9), (vocab_size, 0.9)] * 2,
+        (5, 0.9),
+        (5, 0.9),
     ]
     logits = inputs.host_normal(len(settings), vocab_size).float() - 30
     for row in logits:
         row[_shuffled(inputs, vocab_size)[:ties]] = 2.0
-    # CANN's page excludes logits whose exponentials vanish, but a low temperature makes them.
-    logits[-5] *= 100
-    logits[-5, _shuffled(inputs, vocab_size)[:8]] = 400.0
-    # So do masks, which can leave fewer tokens than the top-k, or none.
-    logits[-4:] = -torch.inf
-    logits[-4:-2, [1, -1]] = 0.0
+    # Masks can leave fewer tokens than the top-k, or none.
+    logits[-2:] = -torch.inf
+    logits[-2, [1, -1]] = 0.0
+    # CANN's page excludes logits whose exponentials vanish. Masks and low temperatures make them.
+    extremes = torch.cat([logits[:1] * 100, logits[-2:]])
+    extremes[0, _shuffled(inputs, vocab_size)[:8]] = 400.0
+    top_p_alone = [(vocab_size, 4.5 / 8)] * len(extremes)
+    return [_cut(inputs, extremes, top_p_alone), _cut(inputs, logits, settings)]
+
+
+def _cut(inputs: Inputs, logits: Tensor, settings: list[tuple[int, float]]) -> ProbeCase:
     top_k, top_p = zip(*settings, strict=True)
-    cuts = Cuts.of(np.array(top_k), np.array(top_p), vocab_size)
+    cuts = Cuts.of(np.array(top_k), np.array(top_p), logits.shape[1])
     tensors = inputs.placed(_host(top_p, torch.float32), host_ints(top_k), logits)
-    return [ProbeCase((*tensors, cuts), (EXACT,))]
+    return ProbeCase((*tensors, cuts), (EXACT,))
 
 
 def draw_tokens(inputs: Inputs) -> list[ProbeCase]:
