@@ -1,12 +1,13 @@
 """vLLM's decoder layer, with what only it can arrange between its blocks."""
 
-from typing import Any
+from typing import Any, cast
 
 from torch import Tensor, nn
 from vllm.config import VllmConfig
 from vllm.model_executor.models.deepseek_v2 import DeepseekV2DecoderLayer, DeepseekV2MoE
 
 from vllm_ascend_sfa.device import current_device
+from vllm_ascend_sfa.layers.norm import OperatorRMSNorm
 from vllm_ascend_sfa.moe.block import MoEBlock
 from vllm_ascend_sfa.moe.exchange import Pool
 from vllm_ascend_sfa.moe.hints import note_idle_hints
@@ -19,6 +20,7 @@ class DecoderLayer(DeepseekV2DecoderLayer):
     def __init__(self, vllm_config: VllmConfig, *args: Any, **kwargs: Any) -> None:
         super().__init__(vllm_config, *args, **kwargs)
         note_idle_hints(vllm_config)
+        cast(OperatorRMSNorm, self.input_layernorm).round_for(self.self_attn.fused_qkv_a_proj)
         self._floats_in_nz = (
             settings_of(vllm_config).weight_nz_mode == 2 and current_device().chip() is not None
         )
