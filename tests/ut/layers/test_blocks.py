@@ -7,11 +7,13 @@ import torch
 from vllm.config import set_current_vllm_config
 from vllm.model_executor.model_loader import get_model
 
+from tests.checkpoints import write_checkpoint
 from tests.ut.ranks import Rank, bind_poisoned_cache
 from tests.ut.steps import Products, Step, randn
 from vllm_ascend_sfa.cache.layer import CacheLayer
 from vllm_ascend_sfa.device.cpu import CpuDevice
-from vllm_ascend_sfa.layers import register_layers
+from vllm_ascend_sfa.layers import mla, register_layers
+from vllm_ascend_sfa.ops.mla_prolog.operands import Projection
 from vllm_ascend_sfa.runner.shims import replacements
 from vllm_ascend_sfa.tools.reference.logprobs import load_model
 
@@ -92,3 +94,23 @@ def test_a_saved_state_has_the_up_projections_in_the_checkpoints_order(models, a
     model, _, reference = models(architecture)
     name = "layers.0.self_attn.kv_b_proj.weight"
     assert torch.equal(model.state_dict()[name], reference.state_dict()[name])
+
+
+@pytest.mark.parametrize("recipe", ["glm5-w8a8", "glm5-w4a8"], ids=["static", "dynamic"])
+@torch.inference_mode()
+def test_norms_round_their_results_as_the_projections_after_them_would(
+    make_config, checkpoint, tmp_path, monkeypatch, recipe
+):
+    written = write_checkpoint(checkpoint("glm_moe_dsa", num_layers=2), tmp_path, recipe)
+    model, rank = load(make_config(written.directory))
+    norm, block = model.layers[0].input_layernorm, model.layers[0].self_attn
+    norm.round_for(block.fused_qkv_a_proj)
+    normed, _ = norm(*randn(2, TOKENS, 192))
+
+    def attend(x):
+        with rank.running(Step([(TOKENS, TOKENS)], TABLE)):
+            return block(torch.arange(TOKENS), x, None)
+
+    shared = attend(normed)
+    monkeypatch.setattr(mla, "projection_of", lambda linear: Projection(lambda x: linear(x)[0]))
+    assert normed.rounded is not None and torch.equal(shared, attend(normed.floats))
