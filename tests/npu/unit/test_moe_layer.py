@@ -170,7 +170,20 @@ def test_a_graph_of_both_streams_follows_new_tokens_after_a_reload(loaded, recip
     assert kernel_names(after) == kernel_names(before)
 
 
-def test_asking_for_4_bit_experts_in_nz_gives_a_notice(loaded):
-    asked, unasked = loaded(W4A8, weight_nz_mode=1)[0], loaded(W4A8)[0]
-    assert "weight_nz_mode: 4-bit experts stay in plain order." in settings_of(asked).notices
-    assert not any("weight_nz_mode" in each for each in settings_of(unasked).notices)
+@pytest.mark.parametrize(
+    ("recipe", "keys", "expected"),
+    [
+        (W4A8, {}, None),
+        (W8A8, {"weight_nz_mode": 1}, None),
+        (W4A8, {"weight_nz_mode": 1}, "4-bit experts stay in plain order"),
+        (None, {"weight_nz_mode": 1}, "no int8 weights"),
+        (None, {"weight_nz_mode": 2}, "only the 16-bit weights of MLPs and experts"),
+        (W8A8, {"weight_nz_mode": 1, "portable_operators": ("linear_w8a8",)}, "linear_w8a8 stay"),
+    ],
+    ids=str,
+)
+def test_weights_that_were_asked_for_in_nz_and_stay_plain_get_a_notice(
+    loaded, recipe, keys, expected
+):
+    notices = [each for each in settings_of(loaded(recipe, **keys)[0]).notices if "nz_mode" in each]
+    assert [expected in each for each in notices] == ([True] if expected else [])
