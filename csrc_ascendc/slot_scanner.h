@@ -80,8 +80,8 @@ class SlotScanner {
     return true;
   }
 
-  // The order of turns shifts from round to round. Otherwise the live stretches of a DCP rank, which
-  // recur at a fixed distance, would fall to the same few cores.
+  // The order of turns shifts from round to round. Otherwise the live stretches of a DCP rank,
+  // which recur at a fixed distance, would fall to the same few cores.
   __aicore__ inline uint32_t next_own_window() const {
     constexpr uint32_t kShift = 2;
     const uint32_t cores = static_cast<uint32_t>(GetBlockNum());

@@ -97,7 +97,15 @@ def test_a_decode_takes_the_cores_that_a_tenth_more_bytes_pay_for(
     traffic = count_write(kernel, cache, workload, slot_dtype)
     assert 1 <= traffic.ratio <= 1.1
     assert traffic.writing_cores >= (8 if kernel == MAIN else 3)
-    assert traffic.busiest_core_tokens <= 2.5 * traffic.live_tokens / traffic.writing_cores
+    assert traffic.busiest_core_tokens <= min(
+        traffic.live_tokens / (4 if kernel == MAIN else 2), 64
+    )
+
+
+@each_slot_dtype
+def test_the_longest_step_of_one_launch_stays_within_a_tenth(slot_dtype):
+    traffic = count_write(MAIN, "int8", "prefill of 1,024", slot_dtype)
+    assert len(traffic.launches) == 1 and traffic.ratio <= 1.1 and traffic.writing_cores >= 22
 
 
 @pytest.mark.parametrize("cache", ["int8", "bf16"])
@@ -115,8 +123,9 @@ def test_other_ranks_tokens_cost_a_scanning_core_no_copies_and_no_scalar_work(ke
     slots, capacity = paged_slots(*SLOTS[DCP_PREFILL])
     counts = host_kernel(kernel)(*plain_write(kernel, make_arguments(kernel, slots, capacity)))
     assert copies(counts)[0] <= 0.15 * 4096
-    # A bit for each of 16,384 words, 64 at a time, and both words of each of its 96 own slots.
-    assert counts.busiest_core_scalar_accesses <= 16384 // 64 + 2 * 96
+    # A bit for each of 16,384 words, 64 at a time, and both words of each of its own slots.
+    own = counts.busiest_core_output_bytes / WRITES[kernel, "int8"][1]
+    assert counts.busiest_core_scalar_accesses <= 16384 // 64 + 2 * own
 
 
 @pytest.mark.parametrize(("kernel", "form"), QUERIES)

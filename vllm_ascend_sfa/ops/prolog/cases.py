@@ -32,11 +32,11 @@ _SLOTS, _BLOCK_SIZE = 64, 16
 
 
 def store_latent(inputs: Inputs) -> list[ProbeCase]:
-    cases = [_store_latent(inputs, inputs.write_slots())]
+    cases = []
     if inputs.shapes.c8:  # for which the kernel shares out a long step in another way
         slots = [-1 if token % 17 else 1 + token // 17 for token in range(ONE_LAUNCH_TOKENS + 1)]
         cases.append(_store_latent(inputs, *inputs.placed(host_ints(slots))))
-    return cases
+    return [*cases, _store_latent(inputs, inputs.write_slots())]
 
 
 def _store_latent(inputs: Inputs, slots: Tensor) -> ProbeCase:
