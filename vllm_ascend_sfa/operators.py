@@ -6,7 +6,6 @@ from functools import cache
 from typing import Any
 
 import torch
-from vllm import envs
 from vllm.config import CUDAGraphMode, ModelConfig, VllmConfig
 from vllm.distributed.parallel_state import get_world_group
 
@@ -131,11 +130,10 @@ def _longest_context(model: ModelConfig) -> int:
 
 
 def _fuses_prolog(config: VllmConfig) -> bool:
-    """Its weights are in NZ, and take the place of those into which a direct reload would write."""
+    """Its weights are in NZ, so a user who wants none in NZ must ask for it."""
     settings = settings_of(config)
     asked = settings.enable_mlapo
-    wanted = settings.weight_nz_mode != 0 if asked is None else asked
-    return wanted and envs.VLLM_RELOAD_MODE != "direct"
+    return settings.weight_nz_mode != 0 if asked is None else asked
 
 
 def _prolog_schemes(config: VllmConfig, layer: LayerSpec) -> tuple[str, str, str | None]:

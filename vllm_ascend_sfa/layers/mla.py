@@ -16,6 +16,7 @@ from vllm.model_executor.models.utils import extract_layer_index
 from vllm_ascend_sfa.attention.layer import AttentionLayer
 from vllm_ascend_sfa.cache.batch import keep_picks
 from vllm_ascend_sfa.cache.formats import INDEXER_WIDTH, LATENT_WIDTH, ROPE_WIDTH
+from vllm_ascend_sfa.device import current_device
 from vllm_ascend_sfa.indexer.layer import IndexerLayer
 from vllm_ascend_sfa.layers.projections import HeldInParts, projection_of
 from vllm_ascend_sfa.layers.prolog_hint import note_unfused_layers
@@ -73,8 +74,9 @@ class SparseMLA(MultiHeadLatentAttentionWrapper):
             up_widths = (num_heads * (qk_nope_head_dim + ROPE_WIDTH),)
             for linear, widths in zip(self._query_linears, (down_widths, up_widths), strict=True):
                 linear.quant_method = HeldInParts(linear, widths, FUSED.prepare)
-        if layer.index == 0:
-            note_unfused_layers(config)
+        # A plan builds on the meta device, and gives these notices for its own card.
+        if layer.index == 0 and not parts.kv_b_proj.get_parameter("weight").is_meta:
+            note_unfused_layers(config, current_device().chip())
         if isinstance(indexer := parts.indexer, Indexer):
             # vLLM's indexer is not pluggable. Its weights stay, and our cache replaces its own.
             cache = IndexerLayer(indexer.k_cache.prefix, layer, config, self._ops)

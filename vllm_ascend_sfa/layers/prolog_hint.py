@@ -2,24 +2,24 @@
 
 from vllm.config import VllmConfig
 
-from vllm_ascend_sfa.device import current_device
 from vllm_ascend_sfa.operators import operator_shapes, operators_for
 from vllm_ascend_sfa.ops.mla_prolog import FUSED, MLA_PROLOG
 from vllm_ascend_sfa.settings.layers import layer_specs
 from vllm_ascend_sfa.settings.parsed import add_notice, settings_of
 
 
-def note_unfused_layers(config: VllmConfig) -> None:
-    if not settings_of(config).enable_mlapo:
+def note_unfused_layers(config: VllmConfig, chip: str | None) -> None:
+    """`chip` is this host's, or that of the card that `plan` is asked about. None is the CPU."""
+    settings = settings_of(config)
+    if not settings.enable_mlapo:
         return
-    if (chip := current_device().chip()) is None:
+    if chip is None:
         add_notice(config, "enable_mlapo has no effect on a CPU.")
         return
     for layer in layer_specs(config):
-        shapes = operator_shapes(config, layer)
-        if not shapes.fuses_prolog:
-            add_notice(config, "enable_mlapo has no effect under VLLM_RELOAD_MODE=direct.")
-        elif why := FUSED.outside_limits(shapes, chip):
+        if why := FUSED.outside_limits(operator_shapes(config, layer), chip):
             add_notice(config, f"enable_mlapo has no effect on layers where {why}.")
         elif why := operators_for(config, layer).reasons.get(MLA_PROLOG.name):
             add_notice(config, f"enable_mlapo has no effect where {why}.")
+        elif settings.weight_nz_mode == 0:
+            add_notice(config, "enable_mlapo keeps its weights in NZ, though weight_nz_mode is 0.")

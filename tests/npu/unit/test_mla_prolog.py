@@ -264,23 +264,20 @@ def test_it_is_passed_over_outside_each_limit(changes, cause):
         ({"enable_mlapo": False}, None),
         ({"enable_mlapo": True}, "on layers where wq_b is FLOAT"),
         ({"enable_mlapo": True, "portable_operators": ["rope"]}, "names its part rope"),
+        ({"enable_mlapo": True, "weight_nz_mode": 0}, "keeps its weights in NZ"),
     ],
 )
 def test_only_a_user_who_asked_for_it_is_told_where_it_cannot_serve(
     make_config, written, keys, cause
 ):
     config = make_config(written("float indexer")[0], dtype="bfloat16", additional_config=keys)
-    note_unfused_layers(config)
+    note_unfused_layers(config, "A3")
     notices = " ".join(each for each in settings_of(config).notices if "enable_mlapo" in each)
     assert cause in notices if cause else not notices
 
 
-def test_it_yields_to_plain_weights_unless_asked_for_and_to_a_direct_reload(
-    make_config, monkeypatch
-):
+def test_it_yields_to_plain_weights_unless_asked_for(make_config):
     def fuses(**keys):
         return operator_shapes(make_config(additional_config=keys)).fuses_prolog
 
     assert not fuses(weight_nz_mode=0) and fuses(weight_nz_mode=0, enable_mlapo=True)
-    monkeypatch.setenv("VLLM_RELOAD_MODE", "direct")
-    assert not fuses(enable_mlapo=True)

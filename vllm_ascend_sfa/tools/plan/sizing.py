@@ -11,6 +11,7 @@ from vllm.v1.core.kv_cache_utils import get_kv_cache_capacity
 
 from vllm_ascend_sfa.device.npu import environment as npu_environment
 from vllm_ascend_sfa.errors import ConfigurationError
+from vllm_ascend_sfa.layers.prolog_hint import note_unfused_layers
 from vllm_ascend_sfa.operators import operator_shapes
 from vllm_ascend_sfa.ops.catalogue import used_operators
 from vllm_ascend_sfa.ops.selection import unsupported
@@ -88,6 +89,7 @@ def _check_for_card(config: VllmConfig, card: Card) -> None:
         npu_environment.refuse_settings_that_break_graphs()
     if card.chip is None:
         return
+    note_unfused_layers(config, card.chip)
     by_reason = dict[str, dict[str, None]]()
     for shapes in dict.fromkeys(operator_shapes(config, layer) for layer in layer_specs(config)):
         for operator in used_operators(shapes):
