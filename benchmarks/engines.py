@@ -28,10 +28,11 @@ class Sizes(NamedTuple):
     contexts: tuple[int, int] = 256, 3968
     request: tuple[int, int] = 2048, 64
     split_prefill: int = 8192
+    split_ranks: int = 4
     memory_prefills: tuple[int, int] = 3277, 32768
 
 
-QUICK = Sizes(1, 8, (128, 256), (256, 4), 512, (128, 512))
+QUICK = Sizes(1, 8, (128, 256), (256, 4), 512, 2, (128, 512))
 
 
 def answer(llm: Any, length: int, new_tokens: int) -> list[int]:
@@ -118,7 +119,10 @@ def formats(scratch: Path, sizes: Sizes) -> list[Figure]:
 def query_split(scratch: Path, sizes: Sizes) -> list[Figure]:
     model, busiest, answers = TinyModel(num_layers=1).write(scratch), {}, []
     for split in (False, True):
-        options = {"tensor_parallel_size": 4, "additional_config": {"enable_dsa_cp": split}}
+        options = {
+            "tensor_parallel_size": sizes.split_ranks,
+            "additional_config": {"enable_dsa_cp": split},
+        }
         with engine(model, max_model_len=8200, enforce_eager=True, **options) as llm:
             llm.collective_rpc("time_indexers")
             answers.append(answer(llm, sizes.split_prefill, 4))
@@ -126,7 +130,7 @@ def query_split(scratch: Path, sizes: Sizes) -> list[Figure]:
     require_equal(answers)
     return [
         Figure(
-            f"Indexer's time on the busiest of 4 ranks with `enable_dsa_cp`, "
+            f"Indexer's time on the busiest of {sizes.split_ranks} ranks with `enable_dsa_cp`, "
             f"prefill of {sizes.split_prefill:,}",
             "without",
             busiest[True] / busiest[False],
