@@ -30,7 +30,7 @@ def mla_prolog(inputs: Inputs) -> list[ProbeCase]:
     down_scheme, up_scheme, _ = shapes.prolog_schemes
     down = _projection(inputs, down_scheme, shapes.hidden_size, [rank, LATENT_WIDTH + ROPE_WIDTH])
     up = _projection(inputs, up_scheme, rank, [heads * (key_width + ROPE_WIDTH)])
-    stored = store_latent(inputs)[0]
+    stored = next(case for case in store_latent(inputs) if len(case.arguments[0]) == TOKENS)
     _, latent_norm, epsilon, rope, slots, cache = stored.arguments
     key_up = inputs.normal(heads, key_width, LATENT_WIDTH)
     weights = PrologWeights(1 + inputs.normal(rank) / 8, latent_norm, epsilon, key_up)
