@@ -102,12 +102,16 @@ def test_every_declaration_becomes_an_operator(kernel, operator):
 @each_kernel
 @pytest.mark.parametrize(
     ("tokens", "dtype", "slot_dtype", "cores"),
-    [(300, torch.bfloat16, torch.int64, 40), (7, torch.float16, torch.int32, 7)],
+    # The declarations' counts, of which the card's 40 cores cut the indexer's 47.
+    [
+        (3000, torch.bfloat16, torch.int64, {INDEXER: 40, MAIN: 24}),
+        (7, torch.float16, torch.int32, {INDEXER: 1, MAIN: 2}),
+    ],
 )
 def test_one_launch_waits_in_the_task_queue(
     library, kernel, operator, tokens, dtype, slot_dtype, cores
 ):
-    arguments = make_arguments(kernel, mixed_slots(tokens, 500, slot_dtype), 500, dtype)
+    arguments = make_arguments(kernel, mixed_slots(tokens, 3500, slot_dtype), 3500, dtype)
     expected = portable_result(kernel, arguments)
     # As on a card, the inputs are not there yet when the operator is called.
     pending = [torch.zeros_like(tensor) for tensor in arguments]
@@ -116,7 +120,7 @@ def test_one_launch_waits_in_the_task_queue(
     for tensor, content in zip(pending, arguments, strict=True):
         tensor.copy_(content)
 
-    assert drain(library, kernel, pending) == (1, cores)
+    assert drain(library, kernel, pending) == (1, cores[kernel])
     assert differing_bytes(pending, expected) == 0
 
 
