@@ -6,7 +6,7 @@ from collections import Counter
 from unittest.mock import patch
 
 import torch
-from vllm.distributed.parallel_state import get_dp_group
+from vllm.distributed.parallel_state import get_dp_group, get_ep_group, get_tp_group
 from vllm.forward_context import get_forward_context
 
 from tests.dry_npu.probes import LaunchProbes
@@ -105,6 +105,13 @@ class WorkerProbes(LaunchProbes):
     def expert_collectives(self):
         """How many collectives this rank has joined with the other DP ranks."""
         return get_dp_group().device_group._get_sequence_number_for_group()
+
+    def collectives_by_group(self):
+        groups = {"tp": get_tp_group(), "dp": get_dp_group(), "ep": get_ep_group()}
+        return {
+            name: each.device_group._get_sequence_number_for_group()
+            for name, each in groups.items()
+        }
 
     def record_drafts(self):
         """Start keeping each proposal, with the tokens before it and any eager first logits."""

@@ -1,5 +1,7 @@
 """DP ranks with unequal work, or none, share their experts."""
 
+from collections import Counter
+
 import pytest
 from vllm import SamplingParams
 
@@ -59,5 +61,9 @@ def test_a_step_of_one_token_reaches_every_tp_rank(checkpoint):
     with engine(checkpoint(), **layout(dp=2, tp=2, ep=True)) as llm:
         llm.ranks = [0]
         for prompt in make_prompts([1, 140]):
+            before = Counter(llm.collective_rpc("collectives_by_group")[0])
             assert_matches_transformers(llm, [prompt], new_tokens=6)
+            made = Counter(llm.collective_rpc("collectives_by_group")[0]) - before
+            # Small steps take two sums over all ranks a layer. Only a long prefill is gathered.
+            assert made["ep"] > 0 and (made["dp"] > 0) == (len(prompt) > 1)
         assert replays(llm) > 0
