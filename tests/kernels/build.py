@@ -21,7 +21,7 @@ HARNESS_DIR = Path(__file__).parent / "harness"
 ARCH_A2_A3 = 2201
 ARCH_950 = 3510
 
-OPTIMIZED = ("-O2",)
+OPTIMIZED = ("-O3", "-fno-semantic-interposition")
 LIGHT = ("-O1",)
 QUICK = ("-O0",)
 SANITIZED = ("-O1", "-g1", "-fsanitize=address,undefined", "-fno-sanitize-recover=all")

@@ -49,6 +49,7 @@ struct Instruction {
   Pipe pipe;
   uint32_t number;  // counts from 1 within the pipe
   const char* name;
+  const uint32_t* finished;  // for each pipe, its last instruction that is known to be over
 };
 extern Instruction current;
 
@@ -56,7 +57,7 @@ void reset_pipes();
 uint32_t issued(Pipe pipe);
 void issue(Pipe pipe, const char* name);
 // Whether an earlier instruction is certain to be over when the current one starts.
-bool has_finished(Pipe pipe, uint32_t number);
+inline bool has_finished(Pipe pipe, uint32_t number) { return current.finished[pipe] >= number; }
 const char* pipe_name(Pipe pipe);
 void barrier(Pipe pipe);
 // A barrier that the kernel has written. A test can have those of one line left out.

@@ -52,10 +52,8 @@ uint32_t issued(Pipe pipe) { return pipes.issued[pipe]; }
 void issue(Pipe pipe, const char* name) {
   // Only the scalar pipe finishes an instruction before it starts the next.
   if (pipe == kScalar) barrier(kScalar);
-  current = {pipe, ++pipes.issued[pipe], name};
+  current = {pipe, ++pipes.issued[pipe], name, pipes.known[pipe].data()};
 }
-
-bool has_finished(Pipe pipe, uint32_t number) { return pipes.known[current.pipe][pipe] >= number; }
 
 void barrier(Pipe pipe) { pipes.known[pipe][pipe] = pipes.issued[pipe]; }
 
