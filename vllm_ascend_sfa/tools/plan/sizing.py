@@ -12,6 +12,7 @@ from vllm.v1.core.kv_cache_utils import get_kv_cache_capacity
 from vllm_ascend_sfa.device.npu import environment as npu_environment
 from vllm_ascend_sfa.errors import ConfigurationError
 from vllm_ascend_sfa.layers.prolog_hint import note_unfused_layers
+from vllm_ascend_sfa.moe.hints import note_idle_hints
 from vllm_ascend_sfa.operators import operator_shapes
 from vllm_ascend_sfa.ops.catalogue import used_operators
 from vllm_ascend_sfa.ops.selection import unsupported
@@ -37,6 +38,8 @@ def make_plan(arguments: Sequence[str], card: Card | None) -> "Plan":
     if card is not None:
         _check_for_card(config, card)
     stages = build_stages(config)
+    if card is None:  # an engine's decoder layers do this, and only a worker installs those
+        note_idle_hints(config)
     check_workers(config)
     check_scheduler(config, [stage.cache_configs for stage in stages])
     return Plan(arguments, config, card, stages)

@@ -17,7 +17,6 @@ from vllm_ascend_sfa.checkpoint.checkpoint import Checkpoint
 from vllm_ascend_sfa.checkpoint.loader import keeps_draft_head
 from vllm_ascend_sfa.layers import register_layers
 from vllm_ascend_sfa.models import model_dtype, model_spec
-from vllm_ascend_sfa.moe.hints import note_idle_hints
 from vllm_ascend_sfa.operators import operator_workspace_bytes
 from vllm_ascend_sfa.runner.memory import weight_bytes
 from vllm_ascend_sfa.runner.shims import planning_shims
@@ -58,10 +57,8 @@ class GroupShape:
 
 def build_stages(config: VllmConfig) -> list[Stage]:
     register_layers()
-    count = config.parallel_config.pipeline_parallel_size
-    stages = [_build_stage(config, stage) for stage in range(count)]
-    note_idle_hints(config)  # in an engine the decoder layers do, which only a worker installs
-    return stages
+    stages = range(config.parallel_config.pipeline_parallel_size)
+    return [_build_stage(config, stage) for stage in stages]
 
 
 def _build_stage(config: VllmConfig, stage: int) -> Stage:
