@@ -17,6 +17,7 @@ from vllm_ascend_sfa.device import current_device
 from vllm_ascend_sfa.indexer.layer import IndexerLayer
 from vllm_ascend_sfa.indexer.metadata import AscendSFAIndexerMetadataBuilder
 from vllm_ascend_sfa.ops.operator import Operators
+from vllm_ascend_sfa.tools.plan.estimates import activation_bytes, sampling_bytes
 
 _KINDS = {"main": AttentionLayer, "indexer": IndexerLayer}
 # Every float type reads all ones as NaN, and so do the int8 caches, through their scales.
@@ -59,6 +60,11 @@ class WorkerProbes(LaunchProbes):
 
     def memory_profile(self):
         return self.profiled_memory._asdict()
+
+    def activations(self):
+        """The bytes that `plan` estimates, and those that the memory profile has measured."""
+        estimates = activation_bytes(self.vllm_config), sampling_bytes(self.vllm_config)
+        return [max(estimates), self.profiled_memory.activations]
 
     def watch_peak_memory(self, method):
         """From now on, `peak_memory` is the most that any call of the runner's method allocates."""

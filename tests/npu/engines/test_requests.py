@@ -21,6 +21,11 @@ class TestRequests(RequestSuite):
         assert not faults, "\n".join(sorted(faults))
 
 
+def test_plan_estimates_the_activations_within_a_factor_of_two(server):
+    for estimated, measured in server.on_ranks("activations"):
+        assert 1 / 2 < estimated / measured < 2
+
+
 @pytest.mark.parametrize("steps", [1, 2])
 def test_each_rank_profiles_the_steps_that_were_asked_for(server, steps):
     profile(server, f"steps{steps}", 12, delay_iterations=2, max_iterations=steps)
