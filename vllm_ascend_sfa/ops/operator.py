@@ -4,7 +4,7 @@ import importlib
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, replace
 from functools import partial
-from typing import Any, ClassVar, Concatenate, Generic, NamedTuple, ParamSpec, TypeVar
+from typing import Any, ClassVar, Concatenate, Generic, NamedTuple, ParamSpec, TypeVar, cast
 
 import torch
 
@@ -162,7 +162,7 @@ class Operators:
         return self._calls[operator]
 
     def chosen(self, operator: Operator[P, R]) -> Candidate[P, R]:
-        return self._chosen[operator]
+        return cast(Candidate[P, R], self._chosen[operator])
 
     def prepare(self, operator: Operator[..., Any], weights: Weights) -> Weights:
         return self._chosen[operator].prepare(weights)
