@@ -83,7 +83,6 @@ lint: install
 	"$(BIN)/lint-imports"
 
 bench: install
-	"$(BIN)/python" -m pip install --quiet --constraint constraints.txt matplotlib
 	"$(BIN)/python" benchmarks/run.py
 
 install: $(INSTALLED)
