@@ -41,6 +41,10 @@ def _total(row: Row) -> str:
     return f"{row['graph'] + row['eager']:,}"
 
 
+def _moved(row: Row) -> str:
+    return f"{(row['bytes_read'] + row['bytes_written']) / 2**20:,.0f}"
+
+
 _LAUNCHES = {
     "In an MoE layer": (_count("layer"), "greedy"),
     "If it reuses picks": (_count("reusing_layer"), "greedy"),
@@ -53,6 +57,7 @@ _LAUNCHES = {
     "Mixed step": (_count("mixed_eager"), "greedy"),
 }
 _BYTES = {
+    "MiB read and written": (_moved, "greedy"),
     "MiB read": (_size("bytes_read", 2**20), "greedy"),
     "MiB written": (_size("bytes_written", 2**20), "greedy"),
     "MiB written, top-p": (_size("bytes_written", 2**20), "top_p"),
@@ -71,7 +76,8 @@ def _table(head: Iterable[str], lines: Iterable[Iterable[str]]) -> str:
 def _by_case(known: Rows, columns: dict[str, tuple[Callable[[Row], str], str]]) -> str:
     def cell(case: str, show: Callable[[Row], str], sampling: str) -> str:
         rows = (known.get((plugin, case, sampling)) for plugin in PLUGINS)
-        return " / ".join(filter(None, (show(row) for row in rows if row)))
+        sides = [show(row) if row else "" for row in rows]
+        return " / ".join(side or "-" for side in sides) if any(sides) else ""
 
     lines = ([f"`{name}`", *(cell(name, *column) for column in columns.values())] for name in CASES)
     return _table(["Ours / vllm-ascend", *columns], lines)
@@ -91,6 +97,7 @@ def _headline(known: Rows) -> str:
         line("Launches outside graphs: greedy; top-p", _count("eager"), SAMPLINGS),
         line("All launches: greedy; top-p", _total, SAMPLINGS),
         line("Graph replays", _count("replays"), ["greedy"]),
+        line("MiB read and written: greedy; top-p", _moved, SAMPLINGS),
         line("Collectives", _count("collectives"), ["greedy"]),
     ]
     return _table(head, lines)
