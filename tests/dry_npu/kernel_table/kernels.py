@@ -316,7 +316,7 @@ FUSED = (
     Row("ClippedSwiglu", definition("ops-nn/activation/clipped_swiglu"), "floats"),
     Row("DequantSwigluQuant{,V2}", definition("ops-nn/quant/dequant_swiglu_quant"), "halves int32"),
     Row("SwiGlu", definition("ops-nn/activation/swi_glu"), "floats"),
-    Row("MlaPrologV3{,WeightNz}", document("npu_mla_prolog_v3"), "bfloat16 int8 | fp8"),
+    Row("MlaPrologV3WeightNz", document("npu_mla_prolog_v3"), "bfloat16 int8 | fp8"),
     Row("KvRmsNormRopeCache", document("npu_kv_rmsnorm_rope_cache"), "halves"),
     Row("InterleaveRope", definition("ops-transformer/posembedding/interleave_rope"),
         "halves", by=each),

@@ -80,13 +80,12 @@ def test_fp8_caches_on_a_950(checkpoint, monkeypatch):
     with engine(checkpoint(GLM), **layout(tp=2, dcp=2, ep=True), **fp8) as llm:
         assert_matches_transformers(llm, PROMPTS)
         assert replays(llm) > 0
-        # The AscendC kernels know only int8, and the vendor's top-p is not made for a 950.
+        # The AscendC kernels know only int8.
         found = fallbacks(llm)
         assert {name: source for name, (source, _) in found.items()} == {
             "write_main_c8": "ascend",
             "write_indexer_c8": "ascend",
             **dict.fromkeys((*PROLOG[:3], "attend_to_shard"), "composed"),
-            "keep_top_tokens": "portable",
         }
         assert kernels(llm) >= INT8_ATTENTION
 
