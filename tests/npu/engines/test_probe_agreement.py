@@ -60,7 +60,8 @@ def test_all_stages_and_the_draft_follow_one_ranks_failure(make_config, checkpoi
     reasons = start_ranks(
         make_config(model, pipeline_parallel_size=2, speculative_config=draft, **DCP)
     )
-    target, both = {"partial_attention"}, {"partial_attention", "partial_attention_c8"}
+    target = {"partial_attention", "attend_to_shard"}
+    both = target | {"partial_attention_c8"}
     assert [set(each) for each in reasons] == [target, target, both, both]
     for reason in (reason for each in reasons for reason in each.values()):
         assert reason.startswith(f"the log-sum-exp probe failed on rank {FAULTY} (")

@@ -17,6 +17,7 @@ from tests.ut.ops.ascend.calls import C8_OPERATORS, PORTABLE, SMALL, spoil
 from vllm_ascend_sfa.device.npu import device as npu
 from vllm_ascend_sfa.device.npu.graph import NpuGraph
 from vllm_ascend_sfa.ops.catalogue import OPERATORS
+from vllm_ascend_sfa.ops.quantise import is_c8
 from vllm_ascend_sfa.ops.shapes import OperatorShapes
 from vllm_ascend_sfa.runner.replacements import (
     EXTENSIONS,
@@ -85,11 +86,12 @@ def test_a_healthy_950_passes_with_timings(doctor):
         status, rows = doctor()
     assert rows["tested on"] == "NPU 0, 950, 2.0 GiB"
     assert re.fullmatch(r"passed +replay [\d.]+ ms, eager [\d.]+ ms", rows["graph"])
-    assert re.match("portable +passed", rows["keep_top_tokens"])
-    for name in (
-        *PORTABLE.keys() - {"keep_top_tokens"},
-        *(f"{name}, fp8" for name in C8_OPERATORS),
-    ):
+    # The vendor has no top-p for a 950 and no prolog for these weights, and our kernels no fp8.
+    fused = "store_latent", "store_indexer_key", "prepare_indexer_query", "attend_to_shard"
+    in_torch = {"keep_top_tokens", "mla_prolog", "mla_prolog, fp8", *(f"{n}, fp8" for n in fused)}
+    for name in in_torch:
+        assert re.match("(portable|composed) +passed", rows[name]), name
+    for name in {*OPERATORS, *(f"{name}, fp8" for name in C8_OPERATORS)} - in_torch:
         assert re.match(r"ascend +passed +ascend [\d.]+ ms, portable [\d.]+ ms", rows[name]), name
     assert rows["HCCL"].startswith("skipped")
     assert (status, rows["result"], rows.get("remedy")) == (0, "READY", None)
@@ -119,7 +121,7 @@ def test_nothing_more_is_tested_on_an_npu_that_an_operator_has_killed(doctor):
         status, rows = doctor()
     assert re.match("ascend +FAILED +the NPU computes nothing", rows["select_topk"])
     assert '["select_topk"]' in rows["remedy"] and rows["sampling"].startswith("skipped")
-    assert status == 1 and "sparse_attention" not in rows
+    assert status == 1 and "select_topk_c8" not in rows
 
 
 def test_a_crash_of_a_portable_operator_fails_and_is_no_remedy(doctor, monkeypatch):
@@ -133,7 +135,8 @@ def test_a_fallback_that_a_graph_cannot_hold_fails(doctor, monkeypatch):
     attend = OPERATORS["partial_attention"].candidates[-1].run
 
     def attend_after_a_wait(latent, *others):
-        latent.cpu()
+        if not is_c8(others[1]):
+            latent.cpu()
         return attend(latent, *others)
 
     spoil(monkeypatch, "partial_attention", -1, attend_after_a_wait)
