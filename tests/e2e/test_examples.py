@@ -177,6 +177,7 @@ def test_plan_gives_the_figures_of_an_engine_started_by_an_old_script(
     assert table["ignored"] == ["enable_prefetch"]
     assert "VLLM_ASCEND_ENABLE_MLAPO to enable_mlapo=true" in " ".join(table["translated"])
     assert sum("multistream_overlap_shared_expert" in note for note in table["note"]) == 1
+    assert "enable_mlapo has no effect on a CPU." in table["note"]
     assert sum("VLLM_BATCH_INVARIANT" in note for note in table["note"]) == 1
 
 

@@ -19,7 +19,7 @@ from vllm_ascend_sfa.settings.parsed import settings_of
 class DecoderLayer(DeepseekV2DecoderLayer):
     def __init__(self, vllm_config: VllmConfig, *args: Any, **kwargs: Any) -> None:
         super().__init__(vllm_config, *args, **kwargs)
-        note_idle_hints(vllm_config)
+        note_idle_hints(vllm_config, current_device().chip())
         cast(OperatorRMSNorm, self.input_layernorm).round_for(self.self_attn.fused_qkv_a_proj)
         self._floats_in_nz = (
             settings_of(vllm_config).weight_nz_mode == 2 and current_device().chip() is not None

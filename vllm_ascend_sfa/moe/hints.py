@@ -5,7 +5,6 @@ from collections.abc import Iterator
 import torch
 from vllm.config import VllmConfig
 
-from vllm_ascend_sfa.device import current_device
 from vllm_ascend_sfa.models import model_spec
 from vllm_ascend_sfa.operators import operator_shapes
 from vllm_ascend_sfa.ops.experts import RUN_EXPERTS, RUN_EXPERTS_W4A8, RUN_EXPERTS_W8A8
@@ -15,8 +14,9 @@ from vllm_ascend_sfa.settings.parsed import add_notice, settings_of
 _INT8_PRODUCTS = LINEAR_W8A8, LINEAR_W8A8_STATIC, RUN_EXPERTS_W8A8
 
 
-def note_idle_hints(config: VllmConfig) -> None:
-    settings, chip = settings_of(config), current_device().chip()
+def note_idle_hints(config: VllmConfig, chip: str | None) -> None:
+    """`chip` is None on a CPU."""
+    settings = settings_of(config)
     if settings.multistream_overlap_shared_expert:
         if chip is None:
             add_notice(config, "multistream_overlap_shared_expert has no effect on a CPU.")

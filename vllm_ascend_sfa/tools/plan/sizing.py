@@ -38,8 +38,10 @@ def make_plan(arguments: Sequence[str], card: Card | None) -> "Plan":
     if card is not None:
         _check_for_card(config, card)
     stages = build_stages(config)
-    if card is None:  # an engine's decoder layers do this, and only a worker installs those
-        note_idle_hints(config)
+    if (chip := card.chip if card else None) or card is None:
+        # An engine's layers say this of their own device, and here they know of no card.
+        note_unfused_layers(config, chip)
+        note_idle_hints(config, chip)
     check_workers(config)
     check_scheduler(config, [stage.cache_configs for stage in stages])
     return Plan(arguments, config, card, stages)
@@ -92,7 +94,6 @@ def _check_for_card(config: VllmConfig, card: Card) -> None:
         npu_environment.refuse_settings_that_break_graphs()
     if card.chip is None:
         return
-    note_unfused_layers(config, card.chip)
     by_reason = dict[str, dict[str, None]]()
     for shapes in dict.fromkeys(operator_shapes(config, layer) for layer in layer_specs(config)):
         for operator in used_operators(shapes):
