@@ -58,9 +58,11 @@ def _read_settings(config: VllmConfig) -> Settings:
         ignored=[*ignored_keys(given), *ignored_variables(), *ignore_fields(config)],
         notices=notices_on_keys(given, config),
     )
-    if settings.enable_dsa_cp and config.parallel_config.tensor_parallel_size == 1:
-        notice = "enable_dsa_cp changes nothing: it divides work between TP ranks."
-        settings = settings.model_copy(update={"enable_dsa_cp": False}).noting(notices=[notice])
+    if config.parallel_config.tensor_parallel_size == 1:
+        if settings.enable_dsa_cp:
+            notice = "enable_dsa_cp changes nothing: it divides work between TP ranks."
+            settings = settings.noting(notices=[notice])
+        settings = settings.model_copy(update={"enable_dsa_cp": False})
     return with_hints(settings, given)
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import TypeVar
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel, TypeAdapter, ValidationError
 from vllm.config import VllmConfig
 
 from vllm_ascend_sfa.errors import ConfigurationError
@@ -15,6 +15,7 @@ KEYS = ("enable_dsa_cp", "indexer_kv_dtype_layers", "max_attention_window", "por
 
 Keys = Mapping[str, object]
 _Model = TypeVar("_Model", bound=BaseModel)
+_BOOLEAN = TypeAdapter(bool)
 
 
 def given_keys(additional_config: object) -> Keys:
@@ -33,10 +34,7 @@ def given_keys(additional_config: object) -> Keys:
 
 
 def read_own_keys(given: Keys, config: VllmConfig) -> Settings:
-    own = {key: given[key] for key in KEYS if key in given}
-    if own.get("enable_dsa_cp") is None:
-        own.pop("enable_dsa_cp", None)
-    settings = validated(Settings, own, config)
+    settings = validated(Settings, {key: given[key] for key in KEYS if key in given}, config)
     if not all(
         0 <= layer < _layer_count(config) for layer in settings.indexer_kv_dtype_layers or ()
     ):
@@ -49,6 +47,14 @@ def validated(model: type[_Model], given: Keys, config: VllmConfig) -> _Model:
         return model.model_validate(given)
     except ValidationError as error:
         raise _wrong_value(str(error.errors()[0]["loc"][0]), given, config) from None
+
+
+def is_on(value: object) -> bool:
+    """Read as vllm-ascend reads it, whose own scripts also write "False"."""
+    try:
+        return _BOOLEAN.validate_python(value)
+    except ValidationError:
+        return bool(value)
 
 
 def refusal(key: str, cause: str, remedy: str) -> ConfigurationError:

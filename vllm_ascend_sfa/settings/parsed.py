@@ -19,8 +19,8 @@ _NzMode = Annotated[
 class Settings(BaseModel, frozen=True):
     """It takes the place of the user's `additional_config` once that has been read."""
 
-    # Whether the ranks of a TP group share out the indexer's queries. False with one rank.
-    enable_dsa_cp: bool = False
+    # Whether the ranks of a TP group share out a prefill's tokens. None leaves that to the sizes.
+    enable_dsa_cp: bool | None = None
     # The layers to which `indexer_kv_dtype` applies. None leaves that to the checkpoint.
     indexer_kv_dtype_layers: frozenset[StrictInt] | None = None
     # Repeated over the layers: see `window`.

@@ -1,5 +1,7 @@
 """Earlier spellings of today's flags. Everything else reads only the flags."""
 
+import os
+
 from pydantic import BaseModel
 from vllm.config import VllmConfig
 
@@ -7,11 +9,13 @@ from vllm_ascend_sfa.errors import ConfigurationError
 from vllm_ascend_sfa.models import model_dtype
 from vllm_ascend_sfa.settings.declared_cache import follow_declaration, given_cache_dtype
 from vllm_ascend_sfa.settings.formats import resolve_dtype
-from vllm_ascend_sfa.settings.keys import Keys, refusal, validated
+from vllm_ascend_sfa.settings.keys import Keys, is_on, refusal, validated
 from vllm_ascend_sfa.settings.parsed import Settings
 from vllm_ascend_sfa.settings.upstream_keys import (
     BOTH_C8,
     CACHE_DTYPE,
+    FLASHCOMM,
+    FLASHCOMM_VARIABLE,
     INDEXER_C8,
     MAIN_C8,
     OLD_DSA_CP,
@@ -36,7 +40,20 @@ def translate_spellings(settings: Settings, given: Keys, config: VllmConfig) -> 
             raise refusal(OLD_DSA_CP, "it disagrees with enable_dsa_cp", "Keep only one")
         settings = settings.model_copy(update={"enable_dsa_cp": old.enable_sfa_cp})
         translated.append(f"{OLD_DSA_CP} to enable_dsa_cp")
-    return settings.noting(translated=translated)
+    return _translate_flashcomm(settings.noting(translated=translated), given)
+
+
+def _translate_flashcomm(settings: Settings, given: Keys) -> Settings:
+    """Both turn on one token split here. Only `enable_dsa_cp` can turn it off."""
+    values = {FLASHCOMM: given.get(FLASHCOMM), FLASHCOMM_VARIABLE: os.getenv(FLASHCOMM_VARIABLE)}
+    names = [name for name, value in values.items() if value is not None]
+    if not names or not is_on(values[names[0]]):
+        return settings.noting(ignored=names)
+    if settings.enable_dsa_cp is False:
+        notice = f"{names[0]} changes nothing, since enable_dsa_cp is false."
+        return settings.noting(ignored=names, notices=[notice])
+    settings = settings.model_copy(update={"enable_dsa_cp": True})
+    return settings.noting(translated=[f"{names[0]} to enable_dsa_cp"], ignored=names[1:])
 
 
 def _translate_caches(old: _OldSwitches, old_dtype: object, config: VllmConfig) -> list[str]:

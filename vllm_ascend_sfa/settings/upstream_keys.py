@@ -5,7 +5,8 @@ A section's keys are written "section.key", and "section.*" stands for all its o
 
 BOTH_C8, MAIN_C8, INDEXER_C8 = "enable_sparse_c8", "enable_sparse_sfa_c8", "enable_sparse_li_c8"
 CACHE_DTYPE, OLD_DSA_CP = "kv_cache_dtype", "enable_sfa_cp"
-TRANSLATED = (BOTH_C8, MAIN_C8, INDEXER_C8, CACHE_DTYPE, OLD_DSA_CP)
+FLASHCOMM, FLASHCOMM_VARIABLE = "enable_flashcomm1", "VLLM_ASCEND_ENABLE_FLASHCOMM1"
+TRANSLATED = (BOTH_C8, MAIN_C8, INDEXER_C8, CACHE_DTYPE, OLD_DSA_CP, FLASHCOMM)
 
 MORE_WEIGHTS = (
     "Weights are not sharded by layer or over PCP or DP ranks, so they can take more memory than "
@@ -55,7 +56,7 @@ IGNORED = {
         pa_shape_list enable_reduce_sample enable_async_exponential mix_placement rot_path"""),
     # Exchanges and their overlap with computation.
     **_each("""enable_fused_mc2 enable_prefill_mc2 mega_moe_max_tokens megamoe_shared_expert_fusion
-        enable_flashcomm1 enable_flashcomm2_parallel_size flashcomm2_parallel_size sp_threshold
+        enable_flashcomm2_parallel_size flashcomm2_parallel_size sp_threshold
         enable_sp_by_pass enable_matmul_allreduce enable_shared_expert_dp dp_allreduce_on_npu
         multistream_overlap_gate multistream_dsa_preprocess
         prefill_comm_compute_overlap enable_prefetch weight_prefetch_config.*"""),

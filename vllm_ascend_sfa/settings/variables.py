@@ -17,6 +17,7 @@ from vllm_ascend_sfa.settings.classes import (
     other_than,
 )
 from vllm_ascend_sfa.settings.hints import HINT_VARIABLES
+from vllm_ascend_sfa.settings.upstream_keys import FLASHCOMM_VARIABLE
 
 VARIABLE_CLASSES: list[SettingClass] = [
     Works(
@@ -171,7 +172,8 @@ def refuse_the_old_runner() -> None:
 def ignored_variables() -> list[str]:
     kinds = [kind for kind in VARIABLE_CLASSES if isinstance(kind, Ignored)]
     ignored = {name for kind in kinds for name in variables_of(kind)}
-    upstreams = [name for name in vllm_ascend_variables() if name not in HINT_VARIABLES]
+    read = {*HINT_VARIABLES, FLASHCOMM_VARIABLE}
+    upstreams = [name for name in vllm_ascend_variables() if name not in read]
     return [*upstreams, *sorted(ignored & os.environ.keys())]
 
 

@@ -11,7 +11,7 @@ from vllm_ascend_sfa.settings.upstream_keys import MISSING_FEATURES
 LINES = (Path(__file__).parents[1] / "data/upstream_keys.txt").read_text().splitlines()
 RELEASED = [key for line in LINES if not line.startswith("#") for key in line.split()]
 HONOURED = {"enable_dsa_cp", "kv_cache_dtype", "enable_sparse_c8"}
-HONOURED |= {"enable_sparse_sfa_c8", "enable_sparse_li_c8"}
+HONOURED |= {"enable_sparse_sfa_c8", "enable_sparse_li_c8", "enable_flashcomm1"}
 HONOURED |= {"enable_mlapo", "weight_nz_mode", "multistream_overlap_shared_expert"}
 
 
@@ -78,6 +78,28 @@ def test_the_oldest_spellings_are_translated(make_config):
         make_config(additional_config=keys, kv_cache_dtype="fp8")
     with refused("enable_sfa_cp", "enable_dsa_cp", "Keep only one"):
         make_config(additional_config=keys | {"enable_dsa_cp": False})
+
+
+@pytest.mark.parametrize(
+    ("keys", "variable", "splits", "ignored"),
+    [
+        ({}, None, None, 0),
+        ({"enable_flashcomm1": "True"}, None, True, 0),
+        ({}, "1", True, 0),
+        ({}, "0", None, 1),
+        ({"enable_flashcomm1": False}, "1", None, 2),
+        ({"enable_dsa_cp": False}, "1", False, 1),
+    ],
+)
+def test_flashcomm_asks_for_the_token_split(
+    make_config, monkeypatch, keys, variable, splits, ignored
+):
+    if variable is not None:
+        monkeypatch.setenv("VLLM_ASCEND_ENABLE_FLASHCOMM1", variable)
+    settings = settings_of(make_config(additional_config=keys, tensor_parallel_size=2))
+    assert settings.enable_dsa_cp is splits
+    assert (len(settings.translated), len(settings.ignored)) == (splits is True, ignored)
+    assert len(settings.notices) == (splits is False)
 
 
 @pytest.mark.parametrize(
