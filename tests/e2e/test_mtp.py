@@ -44,9 +44,10 @@ def test_replayed_drafts_equal_eager_ones(checkpoint, with_eager_draft, parallel
         _assert_one_replay_makes_all_later_drafts(llm)
         if ON_CPU and parallel["prefill_context_parallel_size"] > 1:
             # Under PCP vLLM leaves all rows of the later steps marked as padding. The control shows
-            # that a MoE which obeyed that mask would not pass.
+            # that a MoE which obeyed that mask would not pass. The mask also covers a first step of
+            # very few rows, as the shortest prompts give if they happen to run alone.
             llm.collective_rpc("obey_the_padding_mask")
-            faulty = run_with_drafts(llm, CROSSING_PROMPTS[:3]).drafts
+            faulty = run_with_drafts(llm, CROSSING_PROMPTS[1:4]).drafts
             pairs = [(faulty[each], run.drafts[each]) for each in faulty.keys() & run.drafts]
             assert all(wrong[0] == right[0] for wrong, right in pairs)
             assert any(wrong != right for wrong, right in pairs)
