@@ -17,6 +17,7 @@ from vllm_ascend_sfa.settings.speculation import check_speculation
 from vllm_ascend_sfa.settings.spellings import translate_spellings
 from vllm_ascend_sfa.settings.upstream import ignored_keys, notices_on_keys, refuse_keys
 from vllm_ascend_sfa.settings.variables import ignored_variables, refuse_variables
+from vllm_ascend_sfa.settings.vocabulary import with_vocabulary_shards
 
 _WORKER = "vllm_ascend_sfa.runner.worker.AscendSFAWorker"
 
@@ -63,7 +64,7 @@ def _read_settings(config: VllmConfig) -> Settings:
             notice = "enable_dsa_cp changes nothing: it divides work between TP ranks."
             settings = settings.noting(notices=[notice])
         settings = settings.model_copy(update={"enable_dsa_cp": False})
-    return with_hints(settings, given)
+    return with_hints(with_vocabulary_shards(settings, given, config), given)
 
 
 def _check_layer_settings(config: VllmConfig) -> None:

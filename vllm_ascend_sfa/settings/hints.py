@@ -1,4 +1,4 @@
-"""vllm-ascend's tuning keys that mean the same here. A hint never stops a start."""
+"""Tuning keys, most of which mean the same as in vllm-ascend. A hint never stops a start."""
 
 import os
 
@@ -12,6 +12,7 @@ HINTS = {
     "enable_mlapo": ("VLLM_ASCEND_ENABLE_MLAPO", "true or false"),
     "weight_nz_mode": ("VLLM_ASCEND_ENABLE_NZ", "0, 1 or 2"),
     "multistream_overlap_shared_expert": (None, "true or false"),
+    "expert_exchange": (None, "gather, dispatch or all_to_all"),
 }
 HINT_VARIABLES = frozenset(variable for variable, _ in HINTS.values() if variable)
 

@@ -26,11 +26,17 @@ class Settings(BaseModel, frozen=True):
     # Repeated over the layers: see `window`.
     max_attention_window: _Windows = (None,)
     portable_operators: frozenset[StrictStr] = frozenset()
+    # Over how many DP ranks the LM head and the embedding are sharded, beyond their TP shards.
+    head_dp_shards: int = 1
+    embedding_dp_shards: int = 1
+    # The experts' ranks span several of the cards' own networks, such as A3 SuperPoDs.
+    hierarchical_network: bool = False
 
     # Hints, which change no result. None leaves the choice to the code that they tune.
     enable_mlapo: bool | None = None  # one fused operator for all that precedes attention
     weight_nz_mode: _NzMode | None = None  # NZ for no weights, quantised ones, or 16-bit ones too
     multistream_overlap_shared_expert: bool | None = None  # the shared expert on its own stream
+    expert_exchange: Literal["gather", "dispatch", "all_to_all"] | None = None
 
     # What became of the user's options, for the start-up table.
     translated: tuple[str, ...] = ()

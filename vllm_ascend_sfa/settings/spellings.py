@@ -16,8 +16,10 @@ from vllm_ascend_sfa.settings.upstream_keys import (
     CACHE_DTYPE,
     FLASHCOMM,
     FLASHCOMM_VARIABLE,
+    HIERARCHY,
     INDEXER_C8,
     MAIN_C8,
+    MC2_ALGORITHM,
     OLD_DSA_CP,
 )
 
@@ -40,7 +42,21 @@ def translate_spellings(settings: Settings, given: Keys, config: VllmConfig) -> 
             raise refusal(OLD_DSA_CP, "it disagrees with enable_dsa_cp", "Keep only one")
         settings = settings.model_copy(update={"enable_dsa_cp": old.enable_sfa_cp})
         translated.append(f"{OLD_DSA_CP} to enable_dsa_cp")
-    return _translate_flashcomm(settings.noting(translated=translated), given)
+    settings = _translate_flashcomm(settings.noting(translated=translated), given)
+    return _translate_hierarchy(settings, given)
+
+
+def _translate_hierarchy(settings: Settings, given: Keys) -> Settings:
+    asks = {
+        HIERARCHY: is_on(given.get(HIERARCHY)),
+        MC2_ALGORITHM: given.get(MC2_ALGORITHM) == "hierarchy",
+    }
+    return settings.model_copy(update={"hierarchical_network": any(asks.values())}).noting(
+        translated=[
+            f"{key} to a hierarchical network" for key, is_asked in asks.items() if is_asked
+        ],
+        ignored=[key for key, is_asked in asks.items() if key in given and not is_asked],
+    )
 
 
 def _translate_flashcomm(settings: Settings, given: Keys) -> Settings:

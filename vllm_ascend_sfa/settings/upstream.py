@@ -16,8 +16,9 @@ from vllm_ascend_sfa.settings.upstream_keys import (
     SECTIONS,
     TRANSLATED,
 )
+from vllm_ascend_sfa.settings.vocabulary import VOCABULARY_KEYS
 
-_READ = (*KEYS, *HINTS, *TRANSLATED)
+_READ = (*KEYS, *HINTS, *TRANSLATED, *VOCABULARY_KEYS)
 _BATCH_INVARIANCE = (
     "VLLM_BATCH_INVARIANT=1 selects no other operators. Requests never read each other's data and "
     "a seed fixes a request's random numbers, but rounding depends on the batch, so logprobs can "

@@ -6,11 +6,22 @@ A section's keys are written "section.key", and "section.*" stands for all its o
 BOTH_C8, MAIN_C8, INDEXER_C8 = "enable_sparse_c8", "enable_sparse_sfa_c8", "enable_sparse_li_c8"
 CACHE_DTYPE, OLD_DSA_CP = "kv_cache_dtype", "enable_sfa_cp"
 FLASHCOMM, FLASHCOMM_VARIABLE = "enable_flashcomm1", "VLLM_ASCEND_ENABLE_FLASHCOMM1"
-TRANSLATED = (BOTH_C8, MAIN_C8, INDEXER_C8, CACHE_DTYPE, OLD_DSA_CP, FLASHCOMM)
+HIERARCHY, MC2_ALGORITHM = "enable_mc2_hierarchy_comm", "mc2_comm_alg"
+TRANSLATED = (
+    BOTH_C8,
+    MAIN_C8,
+    INDEXER_C8,
+    CACHE_DTYPE,
+    OLD_DSA_CP,
+    FLASHCOMM,
+    HIERARCHY,
+    MC2_ALGORITHM,
+)
 
 MORE_WEIGHTS = (
-    "Weights are not sharded by layer or over PCP or DP ranks, so they can take more memory than "
-    "under vllm-ascend. `vllm-ascend-sfa plan` tells whether they fit."
+    "Weights are not sharded by layer or over PCP ranks, and over DP ranks only the LM head and "
+    "the embedding are, so they can take more memory than under vllm-ascend. "
+    "`vllm-ascend-sfa plan` tells whether they fit."
 )
 _SCHEDULERS = """enable_balance_scheduling recompute_scheduler_enable decoder_append_prefill_enable
     profiling_chunk_config short_request_first_config batch_job_sched_config dyntra_lb_config"""
@@ -81,13 +92,8 @@ IGNORED = {
         enable_sleep_mode_extra_cleanup pd_tp_ratio pd_head_ratio num_head_replica"""),
     **_each(
         """layer_sharding enable_pcp_o_proj_weight_sharding finegrained_tp_config.*
-        enable_pcp_embedding_lmhead_weight_sharding lmhead_tensor_parallel_size
-        oproj_tensor_parallel_size""",
+        enable_pcp_embedding_lmhead_weight_sharding oproj_tensor_parallel_size""",
         MORE_WEIGHTS,
-    ),
-    **_each(
-        "enable_mc2_hierarchy_comm mc2_comm_alg",
-        "Experts exchange tokens by HCCL's all-gather and reduce-scatter, between hosts too.",
     ),
     **_each(
         "combine_quant_mode quantized_all_reduce_config.*",

@@ -283,8 +283,7 @@ def test_tuning_keys_and_variables_are_listed_as_ignored(make_config, monkeypatc
         enable_fused_mc2 enable_prefill_mc2
         enable_shared_expert_dp fuse_muls_add enable_balance_scheduling recompute_scheduler_enable
         enable_cpu_binding enable_pcp_o_proj_weight_sharding sfa_dcp_force_tmajor_restore
-        enable_pcp_embedding_lmhead_weight_sharding layer_sharding enable_mc2_hierarchy_comm
-        mc2_comm_alg""".split()  # noqa: SIM905
+        enable_pcp_embedding_lmhead_weight_sharding layer_sharding""".split()  # noqa: SIM905
     passes = ("enable_npugraph_ex", "enable_static_kernel", "fuse_muls_add")
     variables = ["VLLM_ASCEND_ENABLE_FUSED_MC2", "VLLM_ASCEND_BALANCE_SCHEDULING"]
     for variable in variables:
@@ -294,8 +293,7 @@ def test_tuning_keys_and_variables_are_listed_as_ignored(make_config, monkeypatc
     settings = settings_of(config)
     nested = [f"ascend_compilation_config.{key}" for key in passes]
     assert sorted(settings.ignored) == sorted(keys + nested + variables)
-    for consequence in ("more memory", "between hosts"):
-        assert sum(consequence in notice for notice in settings.notices) == 1
+    assert sum("more memory" in notice for notice in settings.notices) == 1
 
 
 def test_other_unknown_variables_still_reach_vllms_check(monkeypatch):

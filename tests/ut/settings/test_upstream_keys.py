@@ -37,7 +37,7 @@ def test_every_released_key_starts_when_it_is_off(make_config):
 def test_the_keys_of_upstreams_glm_tests_start_with_a_notice(make_config):
     keys = {
         "ascend_compilation_config.fuse_qknorm_rope": False,
-        "finegrained_tp_config.lmhead_tensor_parallel_size": 8,
+        "finegrained_tp_config.oproj_tensor_parallel_size": 8,
         "eplb_config.dynamic_eplb": "false",
         "enable_reduce_sample": "True",
     }
@@ -100,6 +100,20 @@ def test_flashcomm_asks_for_the_token_split(
     assert settings.enable_dsa_cp is splits
     assert (len(settings.translated), len(settings.ignored)) == (splits is True, ignored)
     assert len(settings.notices) == (splits is False)
+
+
+@pytest.mark.parametrize(
+    ("keys", "expected"),
+    [
+        ({"enable_mc2_hierarchy_comm": "True"}, True),
+        ({"mc2_comm_alg": "hierarchy"}, True),
+        ({"enable_mc2_hierarchy_comm": False, "mc2_comm_alg": "fullmesh"}, False),
+    ],
+)
+def test_either_key_declares_a_hierarchical_network(make_config, keys, expected):
+    settings = settings_of(make_config(additional_config=keys))
+    assert settings.hierarchical_network is expected
+    assert len(settings.translated if expected else settings.ignored) == len(keys)
 
 
 @pytest.mark.parametrize(
