@@ -13,6 +13,7 @@ RELEASED = [key for line in LINES if not line.startswith("#") for key in line.sp
 HONOURED = {"enable_dsa_cp", "kv_cache_dtype", "enable_sparse_c8"}
 HONOURED |= {"enable_sparse_sfa_c8", "enable_sparse_li_c8", "enable_flashcomm1"}
 HONOURED |= {"enable_mlapo", "weight_nz_mode", "multistream_overlap_shared_expert"}
+HONOURED |= {"lmhead_tensor_parallel_size"}
 
 
 def nested(values):
