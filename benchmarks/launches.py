@@ -6,43 +6,33 @@ Both run as real engines on the dry NPU. docs/performance.md explains the figure
 import argparse
 import json
 import os
-import subprocess
 import sys
 import tempfile
 from pathlib import Path
 
 sys.path[0] = str(Path(__file__).resolve().parents[1])
 
+from benchmarks.pages import ROOT
 from benchmarks.tracing import counts, record, traces, upstream_site
-from benchmarks.tracing.cases import BESIDE_WIDE_DCP, CASES, ROOT
+from benchmarks.tracing.cases import BESIDE_WIDE_DCP, CASES
+from benchmarks.tracing.children import run_on_dry_npu
 from benchmarks.tracing.record import PLUGINS, Row
 
 
 def run_engines(plugin: str, cases: list[str], folder: Path) -> None:
-    command = [ROOT / "tests/dry_npu/run", "--no-values", "--details", "--memory", "32768"]
-    environment = os.environ | {
-        "PYTHON": sys.executable,
-        "PYTHONPATH": str(ROOT),
-        "HF_HUB_OFFLINE": "1",
-        "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
-        "VLLM_WORKER_MULTIPROC_METHOD": "fork",
-    }
-    environment.pop("VLLM_ASCEND_SFA_DEVICE", None)
+    options, environment = ["--details", "--memory", "32768"], {}
     if plugin == "upstream":
         site = upstream_site.install()
-        command += [f"--extension={each}" for each in upstream_site.extensions(site)]
-        environment["PYTHONPATH"] += f"{os.pathsep}{site}"
+        options += [f"--extension={each}" for each in upstream_site.extensions(site)]
+        environment["PYTHONPATH"] = f"{ROOT}{os.pathsep}{site}"
         environment["VLLM_PLUGINS"] = "ascend,ascend_model,ascend_model_loader"
         environment["HOME"] = str(folder)  # it writes logs there
-    command += [sys.executable, "-m", "benchmarks.tracing.engine", plugin, folder, *cases]
     folder.mkdir(parents=True, exist_ok=True)
     for stale in (trace for case in cases for trace in folder.glob(f"{case}/**/trace.*")):
         stale.unlink()
     print(f"Tracing {plugin}: {', '.join(cases)}", file=sys.stderr, flush=True)
-    with open(folder / "log", "w+") as log:
-        if subprocess.run(command, env=environment, cwd=folder, stdout=log, stderr=log).returncode:
-            log.seek(0)
-            sys.exit(f"{log.read()[-12000:]}\nThe engines of {plugin} failed.")
+    module = "benchmarks.tracing.engine", plugin, str(folder), *cases
+    run_on_dry_npu(options, module, folder, environment)
 
 
 def count(plugin: str, name: str, folder: Path) -> list[Row]:

@@ -23,6 +23,7 @@ def output_of(name: str, *flags: str) -> list[str]:
 
 def main() -> None:
     output_of("launches", "--write")
+    output_of("wide", "--write")
     results = [json.loads(output_of(name, "--json")[-1]) for name in RATIOS]
     figures = [measure.Figure(**each) for result in results for each in result["figures"]]
     ratios = f"{measure.table(figures)}\n\nMachine: {measure.machine()}."

@@ -51,8 +51,8 @@ class Case:
         """Only its description: the engines load dummy weights."""
         folder.mkdir(parents=True, exist_ok=True)
         (folder / "config.json").write_text(json.dumps(self.config()))
-        description = json.dumps(_description(self.experts))
-        (folder / "quant_model_description.json").write_text(description)
+        schemes = json.dumps(description(self.experts))
+        (folder / "quant_model_description.json").write_text(schemes)
 
     def engine_arguments(self) -> dict[str, Any]:
         sizes = sorted({self.requests, self.requests * (1 + self.drafts)})
@@ -100,7 +100,7 @@ CASES = {
 WIDE_DCP, BESIDE_WIDE_DCP = Case(dcp=16), "dcp_mtp"
 
 
-def _description(routed: str) -> dict[str, Any]:
+def description(routed: str, experts: int = EXPERTS) -> dict[str, Any]:
     """As in the published checkpoints: static attention, a float indexer and dynamic MLPs."""
 
     def projections(block: str, scheme: str) -> dict[str, str]:
@@ -121,7 +121,7 @@ def _description(routed: str) -> dict[str, Any]:
             layer |= projections("mlp", "W8A8_DYNAMIC")
         else:
             layer |= {"mlp.gate": "FLOAT"} | projections("mlp.shared_experts", "W8A8_DYNAMIC")
-            for expert in range(EXPERTS):
+            for expert in range(experts):
                 layer |= projections(f"mlp.experts.{expert}", routed)
         if index == LAYERS:
             layer |= dict.fromkeys(draft.split(), "FLOAT")

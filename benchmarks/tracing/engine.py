@@ -4,15 +4,14 @@
 """
 
 import importlib
-import multiprocessing
 import os
 import sys
-from collections.abc import Callable
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 from benchmarks.tracing.cases import BESIDE_WIDE_DCP, CASES, CONTEXT, SAMPLINGS, Case
+from benchmarks.tracing.children import in_a_child
 
 _TOKEN = 5
 _DECODE_STEPS = 5
@@ -62,15 +61,6 @@ def _answer_with_one_token(scheduler: Any) -> None:
     scheduler.update_from_output = update_with_tokens
 
 
-def _in_a_child(function: Callable[..., None], *arguments: Any) -> None:
-    """A process that has used an NPU cannot fork ranks."""
-    child = multiprocessing.get_context("fork").Process(target=function, args=arguments)
-    child.start()
-    child.join()
-    if child.exitcode:
-        sys.exit(f"The run for {arguments[-1]} failed.")
-
-
 def main() -> None:
     name, folder, *cases = sys.argv[1:]
     # Imported once here, and then shared by every engine and rank.
@@ -78,10 +68,10 @@ def main() -> None:
     for module in ("vllm.entrypoints.llm", "vllm.model_executor.models.deepseek_mtp"):
         importlib.import_module(module)
     for case in cases:
-        _in_a_child(run_case, plugin, CASES[case], Path(folder, case))
+        in_a_child(run_case, plugin, CASES[case], Path(folder, case))
         if (name, case) == ("ours", BESIDE_WIDE_DCP):
             picks = importlib.import_module("benchmarks.tracing.picks")
-            _in_a_child(picks.trace, Path(folder, case, "picks"))
+            in_a_child(picks.trace, Path(folder, case, "picks"))
 
 
 if __name__ == "__main__":

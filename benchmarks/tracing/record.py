@@ -4,7 +4,7 @@ import json
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from benchmarks.pages import PERFORMANCE, README, ROOT, write_section
+from benchmarks.pages import PERFORMANCE, README, ROOT, table, write_section
 from benchmarks.tracing.cases import BESIDE_WIDE_DCP, CASES, SAMPLINGS
 from benchmarks.tracing.upstream_site import VERSION
 
@@ -26,7 +26,7 @@ def write(rows: list[Row]) -> None:
     picks = known["ours", BESIDE_WIDE_DCP, "greedy"]
     sizes = [_count(key)(picks) for key in ("pick_bytes", "pick_bytes_with_heads")]
     head = "Bytes for each owned pick", "The picks and their rows", "With queries and results"
-    write_section(PERFORMANCE, "picks", _table(head, [["int8 cache, DCP 16", *sizes]]))
+    write_section(PERFORMANCE, "picks", table(head, [["int8 cache, DCP 16", *sizes]]))
 
 
 def _count(key: str) -> Callable[[Row], str]:
@@ -67,12 +67,6 @@ _BYTES = {
 }
 
 
-def _table(head: Iterable[str], lines: Iterable[Iterable[str]]) -> str:
-    first, *rest = head
-    rows = [[first, *rest], ["---", *["--:"] * len(rest)], *lines]
-    return "\n".join(f"| {' | '.join(row)} |" for row in rows)
-
-
 def _by_case(known: Rows, columns: dict[str, tuple[Callable[[Row], str], str]]) -> str:
     def cell(case: str, show: Callable[[Row], str], sampling: str) -> str:
         rows = (known.get((plugin, case, sampling)) for plugin in PLUGINS)
@@ -80,7 +74,7 @@ def _by_case(known: Rows, columns: dict[str, tuple[Callable[[Row], str], str]]) 
         return " / ".join(side or "-" for side in sides) if any(sides) else ""
 
     lines = ([f"`{name}`", *(cell(name, *column) for column in columns.values())] for name in CASES)
-    return _table(["Ours / vllm-ascend", *columns], lines)
+    return table(["Ours / vllm-ascend", *columns], lines)
 
 
 def _headline(known: Rows) -> str:
@@ -100,4 +94,4 @@ def _headline(known: Rows) -> str:
         line("MiB read and written: greedy; top-p", _moved, SAMPLINGS),
         line("Collectives", _count("collectives"), ["greedy"]),
     ]
-    return _table(head, lines)
+    return table(head, lines)
