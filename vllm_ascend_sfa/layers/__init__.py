@@ -6,6 +6,7 @@ from vllm.model_executor.custom_op import CustomOp, PluggableLayer
 
 from vllm_ascend_sfa.checkpoint.loader import register_loader
 from vllm_ascend_sfa.layers.embedding import RangeEmbedding
+from vllm_ascend_sfa.layers.head import ShardedHead, ShardedLogits
 from vllm_ascend_sfa.layers.mla import SparseMLA
 from vllm_ascend_sfa.layers.norm import OperatorRMSNorm
 from vllm_ascend_sfa.moe.block import MoEBlock
@@ -17,6 +18,8 @@ from vllm_ascend_sfa.moe.router import Fp32Gate
 def register_layers() -> None:
     PluggableLayer.register_oot(SparseMLA, name="MultiHeadLatentAttentionWrapper")
     PluggableLayer.register_oot(RangeEmbedding, name="VocabParallelEmbedding")
+    PluggableLayer.register_oot(ShardedHead, name="ParallelLMHead")
+    PluggableLayer.register_oot(ShardedLogits, name="LogitsProcessor")
     PluggableLayer.register_oot(Fp32Gate, name="GateLinear")
     PluggableLayer.register_oot(MoEBlock, name="MoERunner")
     CustomOp.register_oot(RoutedExpertsMethod, name="UnquantizedFusedMoEMethod")

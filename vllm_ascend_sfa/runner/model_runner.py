@@ -4,12 +4,12 @@ from typing import Any, TypeVar
 
 import torch
 from vllm.config import VllmConfig
-from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 
 from vllm_ascend_sfa.cache.layer import CacheLayer
 from vllm_ascend_sfa.graph.full_graph import FullGraph
 from vllm_ascend_sfa.graph.manager import captured_graphs
 from vllm_ascend_sfa.indexer.metadata import AscendSFAIndexerMetadataBuilder
+from vllm_ascend_sfa.runner.lockstep import LockstepRunner
 from vllm_ascend_sfa.runner.pcp import AscendSFAPCPManager
 from vllm_ascend_sfa.runner.pipeline import relay_topk
 from vllm_ascend_sfa.runner.speculator import AscendSFASpeculator
@@ -18,7 +18,7 @@ from vllm_ascend_sfa.runner.speculator_config import choose_speculator
 Layer = TypeVar("Layer", bound=CacheLayer)
 
 
-class AscendSFAModelRunner(GPUModelRunner):
+class AscendSFAModelRunner(LockstepRunner):
     speculator: AscendSFASpeculator | None
     pcp_manager: AscendSFAPCPManager | None
 

@@ -9,17 +9,17 @@ from torch import Tensor, nn
 from vllm.config import CUDAGraphMode
 from vllm.v1.worker.gpu.cudagraph_utils import BatchExecutionDescriptor
 from vllm.v1.worker.gpu.input_batch import InputBatch
-from vllm.v1.worker.gpu.spec_decode.mtp.speculator import MTPSpeculator
 
 from vllm_ascend_sfa.graph.manager import DraftGraphManager
 from vllm_ascend_sfa.ops.matmul import linear
+from vllm_ascend_sfa.runner.lockstep import LockstepSpeculator
 from vllm_ascend_sfa.runner.pcp import AscendSFAPCPManager
 
 if TYPE_CHECKING:
     from vllm.model_executor.models.deepseek_mtp import DeepSeekMultiTokenPredictorLayer
 
 
-class AscendSFASpeculator(MTPSpeculator):
+class AscendSFASpeculator(LockstepSpeculator):
     pcp_manager: AscendSFAPCPManager | None
 
     def load_draft_model(

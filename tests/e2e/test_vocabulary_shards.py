@@ -1,0 +1,72 @@
+"""DP ranks with unequal work, or none, shard the LM head and the embedding."""
+
+import pytest
+
+from tests.e2e.drafts import assert_drafts_match_reference, draft_replays, run_with_drafts
+from tests.e2e.engines import assert_matches_transformers, config_of, engine, layout, mtp, replays
+from vllm_ascend_sfa.tools.comparison.recording import make_prompts
+
+
+def sharded(head, embedding):
+    sizes = {"lmhead_tensor_parallel_size": head, "embedding_tensor_parallel_size": embedding}
+    return {
+        "additional_config": {"finegrained_tp_config": sizes},
+        "worker_extension_cls": "tests.e2e.vocabulary_probes.VocabularyProbes",
+    }
+
+
+ENGINES = {
+    # Two groups share a head each, and one of them is often wholly idle.
+    "dp4": layout(dp=4, ep=True) | sharded(2, 4) | mtp(),
+    # 512 tokens do not divide. An eager draft after a replayed target is what upstream deploys.
+    "dp3-eager-draft": layout(dp=3, ep=True) | sharded(3, 3) | mtp(enforce_eager=True),
+    "dp2-tp2": layout(dp=2, tp=2, ep=True) | sharded(2, 2) | mtp(),
+    "dp2-pp2": layout(dp=2, pp=2, ep=True) | sharded(2, 2) | mtp(),
+    "dp2-pcp2": layout(dp=2, pcp=2, ep=True) | sharded(2, 2) | mtp(),
+}
+
+
+@pytest.fixture(scope="module", params=ENGINES)
+def llm(request, checkpoint):
+    with engine(checkpoint(mtp=True), **ENGINES[request.param]) as running:
+        yield running
+
+
+def test_a_rank_holds_only_its_share_of_each_table(llm):
+    config = config_of(llm)
+    settings, tp = config.additional_config, config.parallel_config.tensor_parallel_size
+    model = config.model_config.hf_config
+    ranks = llm.collective_rpc("table_sizes")
+    for name, size in (each for tables in ranks for each in tables.items()):
+        shards = settings.head_dp_shards if "head" in name else settings.embedding_dp_shards
+        share = model.vocab_size * model.hidden_size / (shards * tp)
+        assert shards > 1 and share <= size < share + 16 * model.hidden_size, name
+    assert all(ranks)
+
+
+def test_uneven_ranks_score_prompts_and_draft_as_one_rank_does(llm):
+    llm.ranks = [0, 1, 1, 1, config_of(llm).parallel_config.data_parallel_size - 1]
+    assert_drafts_match_reference(llm, run_with_drafts(llm))
+    assert replays(llm) > 0
+    assert (min(draft_replays(llm)) > 0) != bool(config_of(llm).speculative_config.enforce_eager)
+
+
+def test_idle_ranks_help_to_score_a_prompt_whose_last_chunk_is_one_token(llm):
+    """vLLM would run that chunk as a decode, in which the others expect no scoring."""
+    llm.ranks = [1]
+    budget = config_of(llm).scheduler_config.max_num_batched_tokens
+    assert_matches_transformers(llm, make_prompts([budget + 1]), new_tokens=2)
+
+
+def test_the_hosts_ask_each_other_once_in_a_prefill_and_never_in_a_decode(llm):
+    llm.ranks = [0]
+    llm.collective_rpc("count_host_questions")
+    assert_matches_transformers(llm, make_prompts([140], seed=2), prompt_logprobs=False)
+    assert max(llm.collective_rpc("host_questions")) == 1
+
+
+def test_a_reload_gives_each_rank_its_own_share(llm):
+    llm.ranks = [0, 1]
+    llm.collective_rpc("erase_tables")
+    llm.collective_rpc("reload_weights", args=(None, config_of(llm).model_config.model))
+    assert_matches_transformers(llm, make_prompts([5, 140], seed=3), new_tokens=4)
