@@ -40,7 +40,7 @@ def test_a_rank_holds_only_its_share_of_each_table(llm):
     for name, size in (each for tables in ranks for each in tables.items()):
         shards = settings.head_dp_shards if "head" in name else settings.embedding_dp_shards
         share = model.vocab_size * model.hidden_size / (shards * tp)
-        assert shards > 1 and share <= size < share + 16 * model.hidden_size, name
+        assert shards > 1 and share <= size <= share + 32 * model.hidden_size, name
     assert all(ranks)
 
 

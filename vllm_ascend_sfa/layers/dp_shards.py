@@ -1,4 +1,4 @@
-"""The DP ranks that shard one weight between them: neighbours, with the same TP, PCP and PP rank."""
+"""The DP ranks that shard a weight between them: neighbours of equal TP, PCP and PP rank."""
 
 from functools import cache
 

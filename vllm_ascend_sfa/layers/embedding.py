@@ -6,11 +6,13 @@ send a row for every token of every other, nearly all of them zeros.
 
 from typing import Any, cast
 
+import numpy as np
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.nn import Parameter
 from vllm.config import get_current_vllm_config
-from vllm.distributed import tensor_model_parallel_all_reduce
+from vllm.distributed import get_tp_group, tensor_model_parallel_all_reduce
 from vllm.forward_context import get_forward_context
 from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
 
@@ -20,12 +22,27 @@ from vllm_ascend_sfa.settings.parsed import settings_of
 
 
 class RangeEmbedding(VocabParallelEmbedding):
-    """Five launches in place of vLLM's fifteen, which also cover the tokens that LoRA adds."""
+    """Two launches in place of vLLM's fifteen, which also cover the tokens that LoRA adds."""
 
     def __init__(self, num_embeddings: int, embedding_dim: int, **kwargs: Any) -> None:
         self.dp_shards = settings_of(get_current_vllm_config()).embedding_dp_shards
         self.whole_width = embedding_dim
-        super().__init__(num_embeddings, -(-embedding_dim // self.dp_shards), **kwargs)
+        is_divided = get_tp_group().world_size > 1
+        # For one added token vLLM gives every TP rank some rows more, and loads zeros into them.
+        super().__init__(
+            num_embeddings + is_divided,
+            -(-embedding_dim // self.dp_shards),
+            org_num_embeddings=num_embeddings,
+            **kwargs,
+        )
+        self._row_of_token = self._own_rows_or_last() if is_divided else None
+
+    def _own_rows_or_last(self) -> Tensor:
+        table, shard = self.get_parameter("weight"), self.shard_indices
+        rows = np.full(self.org_vocab_size, len(table) - 1, dtype=np.int32)
+        own = slice(shard.org_vocab_start_index, shard.org_vocab_end_index)
+        rows[own] = np.arange(shard.num_org_elements)
+        return torch.from_numpy(rows).to(table.device)
 
     def weight_loader(self, param: Parameter, loaded_weight: Tensor) -> None:
         width = self.embedding_dim
@@ -46,10 +63,5 @@ class RangeEmbedding(VocabParallelEmbedding):
 
     def _look_up(self, tokens: Tensor) -> Tensor:
         """Zeros for the tokens that other TP ranks hold."""
-        table = self.get_parameter("weight")
-        if self.tp_size == 1:
-            return table.index_select(0, tokens)
-        shard = self.shard_indices
-        wanted = tokens - shard.org_vocab_start_index
-        held = wanted.clamp(0, max(shard.num_org_elements - 1, 0))
-        return table.index_select(0, held).masked_fill_((held != wanted).unsqueeze(1), 0)
+        rows = tokens if self._row_of_token is None else self._row_of_token.index_select(0, tokens)
+        return self.get_parameter("weight").index_select(0, rows)

@@ -46,7 +46,7 @@ class LockstepRunner(GPUModelRunner):
     def gather_batch_req_state(
         self, scheduler_output: SchedulerOutput, dummy_run: bool
     ) -> tuple[BatchReqState | None, int | None]:
-        """vLLM runs one token of a prompt as a decode, and no other rank would expect its scores."""
+        """vLLM runs a lone prompt token as a decode, in which no rank would expect scoring."""
         batch, decode_len = super().gather_batch_req_state(scheduler_output, dummy_run)
         if self._shards_head and batch is not None and batch.has_prefill:
             return batch._replace(decode_graph_eligible=False), None
