@@ -14,7 +14,8 @@ from vllm_ascend_sfa.device import current_device
 from vllm_ascend_sfa.errors import ConfigurationError
 from vllm_ascend_sfa.models import LayerSpec, model_dtype
 from vllm_ascend_sfa.ops.catalogue import OPERATORS, used_operators
-from vllm_ascend_sfa.ops.operator import Operators
+from vllm_ascend_sfa.ops.operator import Choice, Operator, Operators
+from vllm_ascend_sfa.ops.peers import Peers
 from vllm_ascend_sfa.ops.probes import GraphFactory
 from vllm_ascend_sfa.ops.selection import Results, Selector, Use
 from vllm_ascend_sfa.ops.shapes import OperatorShapes, Routing
@@ -30,6 +31,14 @@ def agree_on_operators(config: VllmConfig) -> None:
     The world group spans data-parallel engines too, which share the MoE's collectives.
     """
     _selector(config).agree(operator_uses(config), _new_graph(config), _on_every_rank)
+
+
+def agree_across_peers(
+    config: VllmConfig, operator: Operator[..., Any], shapes: OperatorShapes, peers: Peers
+) -> Choice:
+    """The same for an operator that communicates, which no layer's `Operators` holds."""
+    use = operator.name, operator.view(shapes)
+    return _selector(config).agree([use], _new_graph(config), _on_every_rank, peers)[0]
 
 
 def _on_every_rank(probe: Callable[[], Results]) -> list[Results]:
@@ -87,6 +96,7 @@ def operator_shapes(config: VllmConfig, layer: LayerSpec | None = None) -> Opera
     # The MoE ranks divide either the experts or the width of each.
     moe_ranks = parallel.tensor_parallel_size * pcp * parallel.data_parallel_size
     expert_shares = moe_ranks if parallel.enable_expert_parallel else 1
+    redundant = parallel.eplb_config.num_redundant_experts if parallel.enable_eplb else 0
     return OperatorShapes(
         dtype=model_dtype(config.model_config),
         hidden_size=model.hidden_size,
@@ -106,7 +116,7 @@ def operator_shapes(config: VllmConfig, layer: LayerSpec | None = None) -> Opera
         main_c8=_c8_dtype(layer.main_format),
         indexer_c8=_c8_dtype(layer.indexer_format),
         num_experts=model.num_experts,
-        local_experts=-(-model.num_experts // expert_shares),
+        local_experts=-(-(model.num_experts + redundant) // expert_shares),
         expert_width=model.expert_width * expert_shares // moe_ranks,
         routing=Routing(
             model.experts_per_token,
@@ -116,6 +126,8 @@ def operator_shapes(config: VllmConfig, layer: LayerSpec | None = None) -> Opera
         ),
         weight_operators=getattr(config.quant_config, "operators", OperatorShapes.weight_operators),
         pcp_size=pcp,
+        ep_size=expert_shares,
+        redundant_experts=redundant,
         fuses_prolog=_fuses_prolog(config),
         prolog_schemes=_prolog_schemes(config, layer),
         windowed=layer.window is not None,

@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 
 from tests.dry_npu.ascendc import run_on_host_model
+from tests.dry_npu.communicators import communicator
 from tests.dry_npu.runtime import CardError
 
 _PRODUCTS = ("mm", "bmm", "addmm", "baddbmm", "matmul", "linear")
@@ -44,6 +45,7 @@ def _vendor_stand_in(operator):
     def compute(*args, **kwargs):
         arguments = defaults | dict(zip(defaults, args, strict=False)) | kwargs
         card = Card(os.environ["DRY_NPU_CHIP"], "DRY_NPU_NO_LSE" not in os.environ)
+        card.communicator = communicator
         return STAND_INS[name](SimpleNamespace(**arguments), card)
 
     return compute

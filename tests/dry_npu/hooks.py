@@ -9,7 +9,7 @@ import traceback
 import torch
 import torch_npu
 
-from tests.dry_npu import ascendc, judge
+from tests.dry_npu import ascendc, communicators, judge
 from tests.dry_npu.graphs import graphs
 from tests.dry_npu.runtime import CardError, Hook, runtime
 from tests.dry_npu.shadow import Shadow
@@ -48,6 +48,9 @@ def install():
             return describe(*args, **kwargs)
 
     torch._tensor_str._str_intern = describe_with_values
+    torch.distributed.batch_isend_irecv = communicators.with_values(
+        torch.distributed.batch_isend_irecv
+    )
     # vLLM's processes spin while they wait for a card, whose work here needs the same cores.
     os.sched_yield = lambda: time.sleep(5e-4)
     # Not before a device is used, so that a test can fork one engine with them and one without.

@@ -39,7 +39,7 @@ def host_view(value):
     if isinstance(value, torch.Generator) and value.device != CPU:
         return torch.Generator().manual_seed((value.initial_seed() + value.get_offset()) % 2**63)
     if isinstance(value, torch.ScriptObject) and value._type().name() == "ProcessGroup":
-        return _gloo_twin(dist.ProcessGroup.unbox(value)).boxed()
+        return gloo_twin(dist.ProcessGroup.unbox(value)).boxed()
     return value
 
 
@@ -55,7 +55,7 @@ def _storage_of(tensor: Tensor) -> torch.UntypedStorage:
 
 
 @functools.cache
-def _gloo_twin(group: dist.ProcessGroup) -> dist.ProcessGroup:
+def gloo_twin(group: dist.ProcessGroup) -> dist.ProcessGroup:
     store = dist.PrefixStore("twin", group.get_group_store())
     twin = dist.ProcessGroup(store, group.rank(), group.size())
     kind = dist.ProcessGroup.BackendType.GLOO

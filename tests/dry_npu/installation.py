@@ -15,7 +15,7 @@ from tests.vendor_wheel import torch_npu_root
 HERE = Path(__file__).resolve().parent
 _LIBRARIES = (
     *("ascendcl", "ascend_hal", "acl_op_compiler", "acl_tdt_channel", "ge_runner", "graph"),
-    *("hccl", "msprofiler", "nnopbase", "opapi"),
+    *("hccl", "hcomm", "msprofiler", "nnopbase", "opapi"),
 )
 # What an extension that CANN's own tools have built links besides.
 _EXTENSION_LIBRARIES = (

@@ -17,6 +17,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from tests.dry_npu import details
 from tests.dry_npu.arithmetic import arithmetic_of
+from tests.dry_npu.communicators import trace_exchange
 from tests.dry_npu.graphs import graphs
 from tests.dry_npu.host_views import garbage_filler, host_view, on_npu, span_bytes
 from tests.dry_npu.runtime import CardError, runtime
@@ -106,6 +107,8 @@ class Shadow(TorchDispatchMode):
         if details.WANTED:
             changed = _changed_arguments(operator, args, kwargs)
             details.describe_launches(inputs, changed, _tensors_in([result]))
+        if operator._opname.startswith("npu_moe_distribute_"):
+            trace_exchange(operator, args, kwargs)
         return result
 
     def _run(self, operator, kind, args, kwargs, inputs):

@@ -92,6 +92,10 @@ class Device(ABC):
     def new_graph(self) -> DeviceGraph:
         """An empty graph. All graphs share one memory pool, so only one may run at a time."""
 
+    def new_communicator(self, ranks: Sequence[int], buffer_mb: int) -> str:
+        """Connect these ranks for the vendor's operators, if there are any, and name the link."""
+        return ""
+
     @abstractmethod
     def new_profiler(self, config: "ProfilerConfig", index: int) -> "WorkerProfiler":
         """What `/start_profile` starts on a visible device. Refuses what it cannot record."""

@@ -14,6 +14,7 @@ from torch.utils._pytree import tree_leaves
 
 from vllm_ascend_sfa.cache.batch import PagedBatch
 from vllm_ascend_sfa.cache.formats import FP8
+from vllm_ascend_sfa.ops.peers import ALONE, Peers
 from vllm_ascend_sfa.ops.shapes import OperatorShapes
 
 # Tolerances are fractions of the largest expected value, which for [T, N, W] is each token's.
@@ -70,8 +71,8 @@ def _difference(actual: Tensor, expected: Tensor, tolerance: float) -> str | Non
 class Inputs:
     """Draws on the host, from its own generator, whatever torch's default device and dtype are."""
 
-    def __init__(self, shapes: OperatorShapes, device: torch.device) -> None:
-        self.shapes, self.device = shapes, device
+    def __init__(self, shapes: OperatorShapes, device: torch.device, peers: Peers = ALONE) -> None:
+        self.shapes, self.device, self.peers = shapes, device, peers
         self.generator = torch.Generator("cpu").manual_seed(0)
         self.key_lens = (2 * shapes.top_k + 5, shapes.top_k + 2, 3, 0)
         # Block 0 is vLLM's null block.

@@ -11,6 +11,7 @@ import torch
 from vllm_ascend_sfa.ops.cases import Inputs, ProbeCase
 from vllm_ascend_sfa.ops.kernels import load_kernels
 from vllm_ascend_sfa.ops.limits import CHIPS, Limit
+from vllm_ascend_sfa.ops.peers import ALONE, Peers
 from vllm_ascend_sfa.ops.shapes import LAYER_TRAITS, OperatorShapes
 
 P = ParamSpec("P")
@@ -131,14 +132,20 @@ class Operator(Generic[P, R]):
     sees: tuple[str, ...] = ()
     """Those of `LAYER_TRAITS` on which its choice and its cases depend."""
 
+    @property
+    def communicates(self) -> bool:
+        return any(each.communicates for each in self.candidates)
+
     def view(self, shapes: OperatorShapes) -> OperatorShapes:
         """Equal for all layers that this operator cannot tell apart, which then share a choice."""
         unseen = (trait for trait in LAYER_TRAITS if trait not in self.sees)
         return replace(shapes, **{trait: getattr(OperatorShapes, trait) for trait in unseen})
 
-    def probe_cases(self, shapes: OperatorShapes, device: torch.device) -> Sequence[ProbeCase]:
+    def probe_cases(
+        self, shapes: OperatorShapes, device: torch.device, peers: Peers = ALONE
+    ) -> Sequence[ProbeCase]:
         """Equal at every call, in new memory."""
-        return self.cases(Inputs(self.view(shapes), device))
+        return self.cases(Inputs(self.view(shapes), device, peers))
 
 
 class Choice(NamedTuple):

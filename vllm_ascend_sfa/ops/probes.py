@@ -15,6 +15,7 @@ from vllm_ascend_sfa.errors import ConfigurationError
 from vllm_ascend_sfa.ops.cases import ProbeCase
 from vllm_ascend_sfa.ops.catalogue import portable_operators
 from vllm_ascend_sfa.ops.operator import Candidate, Operator
+from vllm_ascend_sfa.ops.peers import ALONE, Peers
 from vllm_ascend_sfa.ops.shapes import OperatorShapes
 
 
@@ -52,6 +53,7 @@ def probe_candidate(
     shapes: OperatorShapes,
     device: torch.device,
     new_graph: GraphFactory | None = None,
+    peers: Peers = ALONE,
 ) -> ProbeResult:
     """Compare it with the portable operator eagerly and then, given `new_graph`, in a replay.
 
@@ -59,7 +61,7 @@ def probe_candidate(
     """
     if not (loading := load_candidate(candidate)).passed:
         return loading
-    return _probe(operator, candidate, shapes, device, device, new_graph)
+    return _probe(operator, candidate, shapes, device, device, new_graph, peers)
 
 
 def probe_portable(
@@ -88,6 +90,7 @@ def _probe(
     device: torch.device,
     reference_device: torch.device,
     new_graph: GraphFactory | None,
+    peers: Peers = ALONE,
 ) -> ProbeResult:
     name, portable = operator.name, portable_operators()
     tested = candidate.bind(portable)
@@ -95,30 +98,32 @@ def _probe(
     stage = ""
     try:
         # Some operators write into their arguments, so each side gets its own.
-        cases = (operator.probe_cases(shapes, each) for each in (device, reference_device))
+        cases = (operator.probe_cases(shapes, each, peers) for each in (device, reference_device))
         for case, twin in zip(*cases, strict=True):
             stage = _PORTABLE_STAGE
             expected, reference_seconds = _run(portable[operator], twin, reference_device)
             stage = ""
             case = case.prepared(candidate.prepare)
             actual, seconds = _run(tested, case, device)
-            problem = case.disagreement(actual, expected)
-            if new_graph is not None and not problem:
+            problem = problem or case.disagreement(actual, expected)
+            # Other ranks may have found nothing wrong, and would wait for this one.
+            if new_graph is not None and (not problem or candidate.communicates):
                 stage = "in a graph: "
-                problem = case.disagreement(_replay(tested, case, new_graph()), expected)
-            if problem:
+                in_replay = case.disagreement(_replay(tested, case, new_graph()), expected)
+                problem = problem or (in_replay and stage + in_replay)
+            if problem and not candidate.communicates:
                 break
     except Exception as error:
-        problem = f"{type(error).__name__}: {' '.join(str(error).split())}"
+        problem = f"{stage}{type(error).__name__}: {' '.join(str(error).split())}"
         if not _still_computes(device):
             raise ConfigurationError(
                 f"Operator {name}",
-                f"the NPU computes nothing since its probe failed ({stage}{problem})",
+                f"the NPU computes nothing since its probe failed ({problem})",
                 f'Add "{name}" to portable_operators in --additional-config, which skips the probe',
             ) from error
-    detail = stage + problem if problem else ""
+    portable_failed = stage == _PORTABLE_STAGE
     return ProbeResult(
-        not problem, detail, seconds, reference_seconds, portable_failed=stage == _PORTABLE_STAGE
+        not problem, problem or "", seconds, reference_seconds, portable_failed=portable_failed
     )
 
 

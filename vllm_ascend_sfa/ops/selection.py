@@ -12,6 +12,7 @@ import torch
 from vllm_ascend_sfa.log import logger
 from vllm_ascend_sfa.ops.catalogue import OPERATORS, used_operators
 from vllm_ascend_sfa.ops.operator import Candidate, Choice, Composition, Operator, Operators
+from vllm_ascend_sfa.ops.peers import ALONE, Peers
 from vllm_ascend_sfa.ops.probes import GraphFactory, ProbeResult, load_candidate, probe_candidate
 from vllm_ascend_sfa.ops.shapes import OperatorShapes
 
@@ -82,7 +83,8 @@ class Selector:
         uses: Iterable[Use],
         new_graph: GraphFactory | None,
         pool: Callable[[Callable[[], Results]], Sequence[Results]],
-    ) -> None:
+        peers: Peers = ALONE,
+    ) -> list[Choice]:
         """Probe on all ranks. `pool` calls its argument on each, and returns what all have found.
 
         A second choice is probed only after the first has failed, so this can take several rounds.
@@ -98,7 +100,8 @@ class Selector:
             # A rank that cannot load a candidate would leave the others waiting in its collective.
             on_all_ranks(lambda trial: load_candidate(trial.candidate), pending)
             loaded = [trial for trial in pending if not self._failures[trial]]
-            on_all_ranks(lambda trial: self._probe(trial, new_graph), loaded)
+            on_all_ranks(lambda trial: self._probe(trial, new_graph, peers), loaded)
+        return [each for each in map(self._decide, uses) if isinstance(each, Choice)]
 
     def choose(self, use: Use, new_graph: GraphFactory | None = None) -> Choice:
         """What serves a use, with a warning if that is not the first choice."""
@@ -149,9 +152,11 @@ class Selector:
             reasons.append(reason)
         return Choice(candidate, "; ".join(dict.fromkeys(reasons)))
 
-    def _probe(self, trial: Trial, new_graph: GraphFactory | None) -> ProbeResult:
-        operator = OPERATORS[trial.name]
-        return probe_candidate(operator, trial.candidate, trial.shapes, self._device, new_graph)
+    def _probe(
+        self, trial: Trial, new_graph: GraphFactory | None, peers: Peers = ALONE
+    ) -> ProbeResult:
+        operator, device = OPERATORS[trial.name], self._device
+        return probe_candidate(operator, trial.candidate, trial.shapes, device, new_graph, peers)
 
     def _failure(self, trial: Trial, by_rank: Sequence[ProbeResult]) -> str | None:
         """A probe that has failed on any rank has failed for all."""

@@ -40,6 +40,9 @@ class OperatorShapes:
     routing: Routing
     weight_nz_mode: int = 1  # NZ for no weights, for quantised ones, or for 16-bit ones too
     pcp_size: int = 1
+    ep_size: int = 1  # the ranks that divide the experts between them
+    redundant_experts: int = 0  # copies, which `local_experts` counts and `num_experts` does not
+    dispatched_tokens: int = 0  # the most that a rank sends to their experts in a step
     fuses_prolog: bool = True  # wherever the vendor's operator takes the layer
     # These differ between layers. An operator sees only those that it names in `sees`.
     main_c8: torch.dtype | None = None  # int8 or fp8, or None for a cache of `dtype`

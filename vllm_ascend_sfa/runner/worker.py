@@ -17,6 +17,7 @@ from vllm_ascend_sfa.attention.layer import AttentionLayer
 from vllm_ascend_sfa.cache.layer import CacheLayer
 from vllm_ascend_sfa.device import current_device
 from vllm_ascend_sfa.device.connections import connect_groups
+from vllm_ascend_sfa.dispatching import connect_dispatcher
 from vllm_ascend_sfa.indexer.layer import IndexerLayer
 from vllm_ascend_sfa.layers import register_layers
 from vllm_ascend_sfa.log import logger
@@ -83,6 +84,7 @@ class AscendSFAWorker(Worker):
         pipeline = self.model_runner.pp_handler
         connect_groups(self.device, pipeline.broadcast_group if pipeline else None)
         agree_on_operators(self.vllm_config)
+        connect_dispatcher(self.vllm_config)
         use_step_operators(operators_for(self.vllm_config))
 
     def load_model(self, *, load_dummy_weights: bool = False) -> None:

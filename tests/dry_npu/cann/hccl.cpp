@@ -6,8 +6,28 @@
 namespace dry {
 namespace {
 struct Group {
-  uint32_t ranks, rank;
+  uint32_t ranks, rank, buffer_mb, collectives = 0;
 };
+
+// The start of HcclCommConfig.
+struct Config {
+  char reserved[24];
+  uint32_t buffer_mb;
+};
+constexpr uint32_t kNotSet = 0xffffffff;
+
+// HcclSendRecvItem.
+struct Transfer {
+  int receives;
+  void* buffer;
+  uint64_t count;
+  int dtype;
+  uint32_t peer;
+};
+
+uint32_t default_buffer_mb() { return getenv("HCCL_BUFFSIZE") ? atoi(getenv("HCCL_BUFFSIZE")) : 200; }
+
+const Group* group_named(const char* name) { return reinterpret_cast<Group*>(strtoull(name + 5, nullptr, 16)); }
 
 // By HcclDataType.
 size_t bytes_of(uint64_t count, int dtype) {
@@ -15,9 +35,14 @@ size_t bytes_of(uint64_t count, int dtype) {
   return count * (dtype <= 12 ? sizes[dtype] : 1);
 }
 
-int exchange(const char* name, const void* from, size_t sent, void* to, size_t received, const Group* group, Stream stream) {
-  const std::string work = std::string("hccl ") + name + " sent=" + std::to_string(sent) +
-                           " received=" + std::to_string(received) + " ranks=" + std::to_string(group->ranks);
+std::string described(const char* name, size_t sent, size_t received, uint32_t ranks) {
+  return std::string("hccl ") + name + " sent=" + std::to_string(sent) + " received=" + std::to_string(received) +
+         " ranks=" + std::to_string(ranks);
+}
+
+int exchange(const char* name, const void* from, size_t sent, void* to, size_t received, Group* group, Stream stream) {
+  ++group->collectives;
+  const std::string work = described(name, sent, received, group->ranks);
   trace(work);
   return enqueue(stream, work, {reading(from, sent), writing(to, received)}) ? 1 : 0;  // HCCL_E_PARA
 }
@@ -31,14 +56,20 @@ size_t extent(const uint64_t* counts, const uint64_t* offsets, int dtype, const 
 
 extern "C" {
 int HcclCommInitRootInfo(uint32_t ranks, void*, uint32_t rank, Group** group) {
-  *group = new Group{ranks, rank};
+  *group = new Group{ranks, rank, default_buffer_mb()};
   return wait_on_host("hccl Init ranks=" + std::to_string(ranks)) ? 1 : 0;
 }
-int HcclCommInitRootInfoConfig(uint32_t ranks, void* root, uint32_t rank, void*, Group** group) {
-  return HcclCommInitRootInfo(ranks, root, rank, group);
+int HcclCommInitRootInfoConfig(uint32_t ranks, void* root, uint32_t rank, const Config* config, Group** group) {
+  const int error = HcclCommInitRootInfo(ranks, root, rank, group);
+  if (config->buffer_mb != kNotSet) (*group)->buffer_mb = config->buffer_mb;
+  return error;
 }
 uint32_t HcclGetCommConfigCapability() { return 8; }
 int HcclGetCommName(Group* group, char* name) { return sprintf(name, "group%p", static_cast<void*>(group)), 0; }
+uint32_t dry_buffer_mb(const char* name) { return group_named(name)->buffer_mb; }
+uint32_t dry_collectives(const char* name) { return group_named(name)->collectives; }
+// For a kernel that moves data between ranks by itself.
+void dry_trace_exchange(const char* name, size_t bytes, uint32_t ranks) { trace(described(name, bytes, bytes, ranks)); }
 int HcclGetCommAsyncError(Group*, int* error) { return *error = 0; }
 
 int HcclAllReduce(void* from, void* to, uint64_t count, int dtype, int, Group* group, Stream stream) {
@@ -68,6 +99,13 @@ int HcclSend(void* from, uint64_t count, int dtype, uint32_t, Group* group, Stre
 }
 int HcclRecv(void* to, uint64_t count, int dtype, uint32_t, Group* group, Stream stream) {
   return exchange("Recv", nullptr, 0, to, bytes_of(count, dtype), group, stream);
+}
+int HcclBatchSendRecv(const Transfer* transfers, uint32_t count, Group* group, Stream stream) {
+  for (const Transfer* each = transfers; each < transfers + count; ++each) {
+    const auto transfer = each->receives ? HcclRecv : HcclSend;
+    if (int error = transfer(each->buffer, each->count, each->dtype, each->peer, group, stream)) return error;
+  }
+  return 0;
 }
 }
 }  // namespace dry

@@ -13,7 +13,7 @@ import torch
 from tests.doctor import run_doctor
 from tests.dry_npu import card
 from tests.npu.unit.faulty_rank import faulty_rank
-from tests.ut.ops.ascend.calls import C8_OPERATORS, PORTABLE, SMALL, spoil
+from tests.ut.ops.ascend.calls import C8_OPERATORS, COMMUNICATING, PORTABLE, SMALL, spoil
 from vllm_ascend_sfa.device.npu import device as npu
 from vllm_ascend_sfa.device.npu.graph import NpuGraph
 from vllm_ascend_sfa.ops.catalogue import OPERATORS
@@ -91,7 +91,7 @@ def test_a_healthy_950_passes_with_timings(doctor):
     in_torch = {"keep_top_tokens", "mla_prolog", "mla_prolog, fp8", *(f"{n}, fp8" for n in fused)}
     for name in in_torch:
         assert re.match("(portable|composed) +passed", rows[name]), name
-    for name in {*OPERATORS, *(f"{name}, fp8" for name in C8_OPERATORS)} - in_torch:
+    for name in {*OPERATORS, *(f"{name}, fp8" for name in C8_OPERATORS)} - in_torch - COMMUNICATING:
         assert re.match(r"ascend +passed +ascend [\d.]+ ms, portable [\d.]+ ms", rows[name]), name
     assert rows["HCCL"].startswith("skipped")
     assert (status, rows["result"], rows.get("remedy")) == (0, "READY", None)
@@ -152,7 +152,7 @@ def test_a_graph_that_replays_nothing_fails_and_the_operators_still_run(doctor, 
     status, rows = doctor()
     assert rows["graph"] == "FAILED: a replay differs from the eager run"
     assert (status, rows["remedy"]) == (1, "serve with --enforce-eager")
-    assert all("passed" in rows[name] for name in PORTABLE)
+    assert all("passed" in rows[name] for name in PORTABLE.keys() - COMMUNICATING)
 
 
 def test_an_unsupported_soc_fails_before_any_test(doctor, monkeypatch):

@@ -55,7 +55,8 @@ def test_the_probes_reach_every_operator_of_the_vendors_and_every_kernel(monkeyp
         )
     with card.watching() as launches:
         assert all(probe(trial).passed for (trial,), *_ in TRIALS)
-    assert reached >= STAND_INS.keys() - {"npu_format_cast"}
+    between_ranks = {"npu_moe_distribute_dispatch_v2", "npu_moe_distribute_combine_v2"}
+    assert reached >= STAND_INS.keys() - {"npu_format_cast"} - between_ranks
     sources = (Path(__file__).parents[3] / "csrc_ascendc").rglob("*.asc")
     launched = {call.kernel for call in launches if call.kernel.startswith("ascendc:")}
     assert len(launched) >= len(list(sources))

@@ -28,7 +28,7 @@ def test_a_cpu_gets_portable_operators_quietly_and_without_torch_npu(monkeypatch
 
 
 def test_the_formats_use_every_operator_between_them():
-    any_weights = replace(SMALL, weight_operators=frozenset(OPERATORS))
+    any_weights = replace(SMALL, weight_operators=frozenset(OPERATORS), dispatched_tokens=8)
     layers = any_weights, FLOAT_CACHES, replace(SMALL, dcp_heads=None, dcp_size=1)
     assert {each.name for shapes in layers for each in used_operators(shapes)} == OPERATORS.keys()
 
@@ -42,7 +42,8 @@ def test_the_released_names_are_still_operators():
 
 @pytest.mark.parametrize("chip", CHIPS)
 def test_the_real_model_is_within_every_limit(chip):
-    uses = ((name, each.view(OperatorShapes.typical())) for name, each in OPERATORS.items())
+    shapes = replace(OperatorShapes.typical(), ep_size=16, local_experts=16, expert_width=2048)
+    uses = ((name, each.view(shapes)) for name, each in OPERATORS.items())
     assert [broken for use in uses for _, broken in trials(use, chip) if broken] == []
 
 

@@ -1,11 +1,12 @@
 """An NPU as a `Device`."""
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
+import torch.distributed as dist
 import torch_npu
 
 from vllm_ascend_sfa.device.base import Device
@@ -127,6 +128,15 @@ class NpuDevice(Device):
 
     def new_graph(self) -> NpuGraph:
         return NpuGraph(self._graph_resources)
+
+    def new_communicator(self, ranks: Sequence[int], buffer_mb: int) -> str:
+        options = torch_npu._C._distributed_c10d.ProcessGroupHCCL.Options()
+        options.hccl_config = {"hccl_buffer_size": buffer_mb}
+        # Only its members take part, so each pipeline stage makes its own.
+        group: Any = dist.new_group(
+            ranks, backend=self.dist_backend, pg_options=options, use_local_synchronization=True
+        )
+        return group._get_backend(torch.device(self.type)).get_hccl_comm_name(group.rank())
 
     def new_profiler(self, config: "ProfilerConfig", index: int) -> "WorkerProfiler":
         from vllm_ascend_sfa.device.npu.profiler import NpuProfiler

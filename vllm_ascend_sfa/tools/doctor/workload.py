@@ -49,11 +49,12 @@ class Workload:
 
     @classmethod
     def typical(cls, chip: str | None) -> "Workload":
-        """Every operator, and on 950 those of 8-bit caches in fp8 too."""
+        """Every operator that one card can run, and on 950 those of 8-bit caches in fp8 too."""
         int8 = OperatorShapes.typical()
         fp8 = replace(int8, main_c8=FP8, indexer_c8=FP8)
         layers = (int8, fp8) if chip == "950" else (int8,)
-        uses = [(name, each.view(shapes)) for shapes in layers for name, each in OPERATORS.items()]
+        alone = [each for each in OPERATORS.values() if not each.communicates]
+        uses = [(each.name, each.view(shapes)) for shapes in layers for each in alone]
         return cls(_labelled(list(dict.fromkeys(uses))))
 
     @classmethod

@@ -35,6 +35,8 @@ NARROW = {
     "store_latent": replace(SMALL, main_c8=None),
     "mla_prolog": replace(SMALL, hidden_size=1024, query_rank=1536, main_c8=None),
 }
+# A rank that is alone can run only their portable candidates.
+COMMUNICATING = {name for name, each in OPERATORS.items() if each.communicates}
 C8_OPERATORS = [each.name for each in used_operators(SMALL) if each.view(SMALL).c8]
 
 
@@ -48,7 +50,9 @@ def _of_kind(kind):
     }
 
 
-STOCK = {name: run for name, run in _of_kind(Vendor).items() if name not in NARROW}
+STOCK = {
+    name: run for name, run in _of_kind(Vendor).items() if name not in {*NARROW, *COMMUNICATING}
+}
 KERNELS = _of_kind(Kernel)
 PORTABLE = {name: portable_operators()[operator] for name, operator in OPERATORS.items()}
 

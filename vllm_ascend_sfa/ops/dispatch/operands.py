@@ -1,0 +1,28 @@
+"""What a dispatch takes, apart from the tokens."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from torch import Tensor
+
+from vllm_ascend_sfa.ops.linear.operands import Int8Rows
+from vllm_ascend_sfa.ops.peers import Peers
+
+RunExperts = Callable[[Tensor | Int8Rows, Tensor], Tensor]
+"""From rows [A, H], sorted by this rank's experts, and the int64 count of each: results [A, H]."""
+
+WaitForShared = Callable[[], Tensor | None]
+
+
+class Route(NamedTuple):
+    """How one step's tokens travel. All peers pass the same sizes."""
+
+    peers: Peers
+    local_experts: int  # expert e is on rank e // local_experts
+    most_tokens: int  # of the rank that has most
+    int8: bool  # whether rows are rounded before they leave, and so arrive as `Int8Rows`
+
+
+def arriving_rows(most_tokens: int, ranks: int, local_experts: int, top_k: int) -> int:
+    """A, the rows that a rank gets if every token picks all that it can of that rank's experts."""
+    return most_tokens * ranks * min(local_experts, top_k)
