@@ -25,7 +25,7 @@ from vllm_ascend_sfa.runner.replacements import (
     METHODS,
     register_runner_kernels,
 )
-from vllm_ascend_sfa.tools.doctor import collectives, devices, runner, workload
+from vllm_ascend_sfa.tools.doctor import collectives, devices, dispatch, runner, workload
 
 NPU = torch.device("npu")
 SIZES = workload.RunnerSizes(vocab_size=1003, hidden_size=64, block_size=16, dcp_size=2)
@@ -93,7 +93,7 @@ def test_a_healthy_950_passes_with_timings(doctor):
         assert re.match("(portable|composed) +passed", rows[name]), name
     for name in {*OPERATORS, *(f"{name}, fp8" for name in C8_OPERATORS)} - in_torch - COMMUNICATING:
         assert re.match(r"ascend +passed +ascend [\d.]+ ms, portable [\d.]+ ms", rows[name]), name
-    assert rows["HCCL"].startswith("skipped")
+    assert rows["HCCL"].startswith("skipped") and "EP size is 1" in rows["dispatch_and_combine"]
     assert (status, rows["result"], rows.get("remedy")) == (0, "READY", None)
 
 
@@ -217,3 +217,15 @@ def test_wrong_collectives_fail(fault, printed, capsys, monkeypatch):
     monkeypatch.setattr(collectives, "run_rank", functools.partial(faulty_rank, fault))
     assert not collectives.examine_collectives(2, SIZES, graphs=True)
     assert re.fullmatch(printed, capsys.readouterr().out)
+
+
+@pytest.mark.parametrize(
+    ("buffer", "printed"),
+    [("200", "ascend +passed +ascend"), ("10", "replaced +FAILED.*HCCL_BUFFSIZE is too SMALL")],
+)
+def test_dispatch_is_probed_across_the_cards(buffer, printed, capsys, monkeypatch):
+    monkeypatch.setenv("DRY_NPU_CHIP", "950")
+    monkeypatch.setenv("HCCL_BUFFSIZE", buffer)
+    work = workload.Workload({}, replace(SIZES, hidden_size=1024))
+    assert dispatch.examine_dispatch(work, "950", 2, graphs=True)
+    assert re.fullmatch(f"dispatch_and_combine +{printed}.*\n", capsys.readouterr().out)

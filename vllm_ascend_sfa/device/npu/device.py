@@ -134,7 +134,10 @@ class NpuDevice(Device):
         options.hccl_config = {"hccl_buffer_size": buffer_mb}
         # Only its members take part, so each pipeline stage makes its own.
         group: Any = dist.new_group(
-            ranks, backend=self.dist_backend, pg_options=options, use_local_synchronization=True
+            list(ranks),
+            backend=self.dist_backend,
+            pg_options=options,
+            use_local_synchronization=True,
         )
         return group._get_backend(torch.device(self.type)).get_hccl_comm_name(group.rank())
 

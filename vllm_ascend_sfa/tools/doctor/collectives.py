@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from vllm_ascend_sfa.device.base import Device
 from vllm_ascend_sfa.tools.doctor.children import ChildError, run_together
 from vllm_ascend_sfa.tools.doctor.report import one_line, show
 from vllm_ascend_sfa.tools.doctor.workload import RunnerSizes
@@ -40,8 +41,7 @@ def examine_collectives(cards: int, sizes: RunnerSizes, graphs: bool) -> bool:
     return failure is None
 
 
-@torch.inference_mode()
-def run_rank(rank: int, cards: int, folder: Path, sizes: RunnerSizes, graphs: bool) -> None:
+def join_ranks(rank: int, cards: int, folder: Path) -> tuple[Device, torch.device, dist.Store]:
     from vllm_ascend_sfa.device.npu.device import NpuDevice
 
     npu = NpuDevice()
@@ -49,6 +49,12 @@ def run_rank(rank: int, cards: int, folder: Path, sizes: RunnerSizes, graphs: bo
     # The ranks meet in a file, so nothing listens for them on a port.
     store = dist.FileStore(str(folder / "store"), cards)
     dist.init_process_group(npu.dist_backend, store=store, rank=rank, world_size=cards)
+    return npu, device, store
+
+
+@torch.inference_mode()
+def run_rank(rank: int, cards: int, folder: Path, sizes: RunnerSizes, graphs: bool) -> None:
+    npu, device, store = join_ranks(rank, cards, folder)
     # Activations, merged attention, picks and 8-bit cache rows.
     dtypes = dict.fromkeys((sizes.dtype, torch.float32, torch.int32, torch.int8))
     exchanges = [_Exchange(dtype, sizes.hidden_size, device) for dtype in dtypes]
@@ -66,7 +72,8 @@ def run_rank(rank: int, cards: int, folder: Path, sizes: RunnerSizes, graphs: bo
 
     check(0, run_all)
     _check_pipeline(device)
-    _wait_for_all(store, "eager")
+    _check_uneven_exchange(sizes.hidden_size, device)
+    wait_for_all(store, "eager")
     _eager_mark(folder).touch()
     if graphs:
         graph = npu.new_graph()
@@ -74,7 +81,7 @@ def run_rank(rank: int, cards: int, folder: Path, sizes: RunnerSizes, graphs: bo
             run_all()
         for step in (1, 2):
             check(step, lambda: graph.replay([]))
-        _wait_for_all(store, "graph")
+        wait_for_all(store, "graph")
 
 
 class _Exchange:
@@ -131,7 +138,19 @@ def _check_pipeline(device: torch.device) -> None:
         raise RuntimeError("send, recv and broadcast gave wrong values")
 
 
-def _wait_for_all(store: dist.Store, stage: str) -> None:
+def _check_uneven_exchange(width: int, device: torch.device) -> None:
+    """As a prefill sends its int8 rows to their experts. Some pairs of ranks exchange none."""
+    rank, others = dist.get_rank(), range(dist.get_world_size())
+    counts = [(rank + other) % 3 for other in others]
+    peers = torch.tensor(others).repeat_interleave(torch.tensor(counts))[:, None].expand(-1, width)
+    sent, expected = ((2 * rank + peers) % 127).char(), ((2 * peers + rank) % 127).char()
+    received = torch.empty(sent.shape, dtype=sent.dtype, device=device)
+    dist.all_to_all_single(received, sent.to(device), counts, counts)
+    if not torch.equal(received.cpu(), expected):
+        raise RuntimeError("an uneven all_to_all gave wrong values")
+
+
+def wait_for_all(store: dist.Store, stage: str) -> None:
     """Without HCCL, which is what is in doubt."""
     store.set(f"{stage} {dist.get_rank()}", "passed")
     store.wait([f"{stage} {rank}" for rank in range(dist.get_world_size())])

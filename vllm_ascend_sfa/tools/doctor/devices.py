@@ -4,6 +4,7 @@ import os
 
 from vllm_ascend_sfa.errors import ConfigurationError
 from vllm_ascend_sfa.tools.doctor.collectives import examine_collectives
+from vllm_ascend_sfa.tools.doctor.dispatch import examine_dispatch
 from vllm_ascend_sfa.tools.doctor.graph import examine_graph
 from vllm_ascend_sfa.tools.doctor.operators import examine_operators
 from vllm_ascend_sfa.tools.doctor.report import one_line, show
@@ -51,4 +52,6 @@ def examine_npu(workload: Workload | None) -> bool:
     else:
         passed.append(examine_runner(workload.runner, npu, device, new_graph))
     passed.append(examine_collectives(cards, workload.runner, graphs))
+    if passed[-1]:
+        passed.append(examine_dispatch(workload, npu.chip(), cards, graphs))
     return all(passed)

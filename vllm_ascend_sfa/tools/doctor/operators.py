@@ -23,10 +23,13 @@ def examine_operators(
             all_checked &= _examine(label, use, workload.forced, chip, device, new_graph, to_force)
     finally:
         if to_force:
-            names = sorted(to_force | workload.forced)
-            option = json.dumps({"portable_operators": names}, separators=(",", ":"))
-            show("remedy", f"serve with --additional-config '{option}'")
+            show_remedy(to_force | workload.forced)
     return all_checked and not to_force
+
+
+def show_remedy(to_force: set[str]) -> None:
+    option = json.dumps({"portable_operators": sorted(to_force)}, separators=(",", ":"))
+    show("remedy", f"serve with --additional-config '{option}'")
 
 
 def _examine(
@@ -61,7 +64,7 @@ def _examine(
         # Start-up runs some of these probes too, and then needs no remedy.
         falls_back = not result.passed and trial != last and candidate.doubt(shapes)
         source = "replaced" if falls_back else candidate.source
-        show(label, f"{source:<10}{_verdict(result)}  {why}".rstrip())
+        show(label, f"{source:<10}{verdict(result)}  {why}".rstrip())
         if result.portable_failed or not falls_back:
             break
         label, why = label.removesuffix(", fallback") + ", fallback", ""
@@ -70,7 +73,7 @@ def _examine(
     return not result.portable_failed
 
 
-def _verdict(result: ProbeResult) -> str:
+def verdict(result: ProbeResult) -> str:
     times = {"ascend": result.ascend_seconds, "portable": result.portable_seconds}
     timed = ", ".join(f"{name} {milliseconds(each)}" for name, each in times.items() if each)
     return "  ".join(filter(None, ["passed" if result.passed else "FAILED", timed, result.detail]))

@@ -46,6 +46,7 @@ class Workload:
     graphs: bool = True
     ranks_on_host: int = 1
     description: str = ""
+    dispatches: bool = True
 
     @classmethod
     def typical(cls, chip: str | None) -> "Workload":
@@ -72,6 +73,7 @@ class Workload:
 
 
 def _read_command(arguments: Sequence[str]) -> Workload:
+    from vllm_ascend_sfa.dispatching import wanted_tokens
     from vllm_ascend_sfa.operators import operator_uses, uses_graphs
     from vllm_ascend_sfa.runner.memory import ranks_on_host
     from vllm_ascend_sfa.runner.report import describe_layout
@@ -99,6 +101,7 @@ def _read_command(arguments: Sequence[str]) -> Workload:
         uses_graphs(config),
         ranks_on_host(parallel),
         f"{model.architecture} in {dtype}, {describe_layout(config)}",
+        wanted_tokens(config) > 0,
     )
 
 
