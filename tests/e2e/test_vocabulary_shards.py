@@ -37,8 +37,8 @@ ENGINES = {
     "dp2-tp2": layout(dp=2, tp=2, ep=True) | sharded(2, 2) | mtp(),
 }
 MORE_ENGINES = {
-    # 512 tokens do not divide. An eager draft after a replayed target is what upstream deploys.
-    "dp3-eager-draft": layout(dp=3, ep=True) | sharded(3, 3) | mtp(enforce_eager=True),
+    # Neither 512 tokens nor 192 columns divide. vllm-ascend deploys eager drafts after graphs.
+    "dp5-eager-draft": layout(dp=5, ep=True) | sharded(5, 5) | mtp(enforce_eager=True),
     "dp2-pcp2": layout(dp=2, pcp=2, ep=True) | sharded(2, 2) | mtp(),
 }
 

@@ -26,6 +26,7 @@ from vllm_ascend_sfa.device.connections import connect_collectives
 from vllm_ascend_sfa.layers.dp_shards import shard_group
 from vllm_ascend_sfa.layers.head import head_ranks
 from vllm_ascend_sfa.settings.parsed import settings_of
+from vllm_ascend_sfa.settings.vocabulary import shard_group_sizes
 
 
 class LockstepRunner(GPUModelRunner):
@@ -34,10 +35,9 @@ class LockstepRunner(GPUModelRunner):
 
     def __init__(self, vllm_config: VllmConfig, device: torch.device) -> None:
         super().__init__(vllm_config, device)
-        settings = settings_of(vllm_config)
-        for shards in sorted({settings.head_dp_shards, settings.embedding_dp_shards} - {1}):
+        for shards in shard_group_sizes(vllm_config):
             connect_collectives(shard_group(shards).device_group, device)
-        self._shards_head = settings.head_dp_shards > 1
+        self._shards_head = settings_of(vllm_config).head_dp_shards > 1
         self._head_ranks = head_ranks(vllm_config) if self.is_last_pp_rank else None
         if self._head_ranks is not None:
             width = self.model_config.get_hidden_size()

@@ -3,7 +3,7 @@
 from vllm.config import VllmConfig
 
 from vllm_ascend_sfa.settings.keys import Keys, refusal
-from vllm_ascend_sfa.settings.parsed import Settings
+from vllm_ascend_sfa.settings.parsed import Settings, settings_of
 
 # The keys of each field, of which the first that is given counts. The head's second is its
 # spelling in vllm-ascend 0.11.
@@ -34,6 +34,12 @@ def with_vocabulary_shards(settings: Settings, given: Keys, config: VllmConfig) 
             )
             settings = settings.noting(notices=[notice])
     return settings
+
+
+def shard_group_sizes(config: VllmConfig) -> list[int]:
+    """One process group for each. That of all DP ranks is vLLM's own."""
+    settings = settings_of(config)
+    return sorted({settings.head_dp_shards, settings.embedding_dp_shards} - {1})
 
 
 def _size(key: str, value: object) -> int:
