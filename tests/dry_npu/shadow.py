@@ -184,7 +184,10 @@ class Shadow(TorchDispatchMode):
 def _written_parameters(operator) -> list[tuple[int, str]]:
     parameters = enumerate(operator._schema.arguments)
     return [
-        (i, each.name) for i, each in parameters if each.alias_info and each.alias_info.is_write
+        (i, each.name)
+        for i, each in parameters
+        # torch_npu does not mark a list of results as written.
+        if each.name == "out" or (each.alias_info and each.alias_info.is_write)
     ]
 
 

@@ -19,6 +19,7 @@ from vllm_ascend_sfa.cache.layouts import ReplicatedLayout, ShardedLayout
 from vllm_ascend_sfa.cache.spec import cache_spec
 from vllm_ascend_sfa.indexer.layer import IndexerLayer
 from vllm_ascend_sfa.indexer.metadata import AscendSFAIndexerMetadataBuilder
+from vllm_ascend_sfa.runner.inputs.staged_writes import host_copy
 from vllm_ascend_sfa.runner.pcp import AscendSFAPCPManager
 from vllm_ascend_sfa.runner.replacements import register_runner_kernels
 from vllm_ascend_sfa.settings.layers import layer_spec
@@ -48,6 +49,7 @@ class Rank:
         self._tables = BlockTables(
             [block_size], requests, tokens, [columns], CPU, dcp_size, dcp_rank, interleave
         )
+        self.attention.follow_blocks(host_copy(self._tables.block_tables[0]))
         self.pcp = None
         if (pcp_size := config.parallel_config.prefill_context_parallel_size) > 1:
             self.pcp = AscendSFAPCPManager(
@@ -151,6 +153,12 @@ def pcp_ranks(config, step, block_size, dcp_size, interleave=1):
         Rank(config, columns, block_size, dcp_size, interleave, rank % dcp_size, rank)
         for rank in range(size)
     ]
+
+
+def gathered_blocks(metadata):
+    """The blocks of each gather of a step under DCP."""
+    uses = metadata.prefill.uses if metadata.prefill else []
+    return [use.blocks.tolist() for use in uses if use.blocks is not None]
 
 
 def cache_layers(config):

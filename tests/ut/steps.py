@@ -154,7 +154,7 @@ def run_indexer(layer, query, key, weights, out):
     """With a rope and a norm that change nothing in a key whose mean is zero."""
     rope = Rope.of_position_zero(key)
     layer.store_step(key, LayerNorm(torch.full((128,), 2.0**20), torch.zeros(128), 2.0**40), rope)
-    layer(query, weights, rope, out)
+    layer(layer.own_queries(query), layer.own_queries(weights), layer.own_rope(rope), out)
 
 
 def merge_partials(outputs, lse):

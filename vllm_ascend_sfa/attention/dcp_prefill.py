@@ -1,29 +1,28 @@
 """Prefill under DCP: bring the requests' shards together and attend as a single rank would.
 
 A prefill has many queries for each cached row, so moving the rows is cheaper than moving queries.
+A block is moved once, however many requests of a group share it.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 import torch
-from vllm.utils.torch_utils import async_tensor_h2d
 
-from vllm_ascend_sfa.cache.batch import PagedBatch
 from vllm_ascend_sfa.cache.formats import CacheFormat, Planes, movable
 from vllm_ascend_sfa.cache.layouts import ShardedLayout
 
-# The own shard, the gathered shards and their reordered copy are alive together.
-_COPIES_WHILE_GATHERING = 3
+# The workspace, in whole contexts of the longest request.
+_CONTEXTS_IN_WORKSPACE = 3
 
 
-class CacheGather(NamedTuple):
-    """Requests whose contexts are gathered together."""
+class GatherGroup(NamedTuple):
+    """Rows of a step whose contexts are gathered together."""
 
-    tokens: slice
-    blocks: torch.Tensor  # what every rank contributes
-    batch: PagedBatch  # the requests, with a table into the gathered cache
+    rows: np.ndarray  # ascending
+    blocks: np.ndarray  # what every rank contributes
+    table: np.ndarray  # for each row, its blocks in what `gather_cache` returns
 
 
 def gather_workspace_bytes(
@@ -31,37 +30,43 @@ def gather_workspace_bytes(
 ) -> int:
     if layout.dcp_size == 1:
         return 0
-    rows = _block_limit(layout, max_context) * layout.gathered.rows_per_page
-    return _COPIES_WHILE_GATHERING * rows * cache_format.bytes_per_token
+    rows = _longest_in_blocks(layout, max_context) * layout.gathered.rows_per_page
+    return _CONTEXTS_IN_WORKSPACE * rows * cache_format.bytes_per_token
 
 
 def plan_gathers(
-    layout: ShardedLayout,
-    batch: PagedBatch,
-    query_starts: np.ndarray,
-    request_ids: np.ndarray,
-    num_blocks: np.ndarray,
-    *,
-    first_row: int,
-    max_context: int,
-) -> list[CacheGather]:
-    """Group the rows from `first_row` on, so that no gather exceeds one longest request.
+    layout: ShardedLayout, blocks_of_rows: Sequence[np.ndarray], max_context: int
+) -> list[GatherGroup]:
+    """Group the rows so that each gather fits the workspace.
 
-    Sizes come from host-side lengths alone. Under PCP a request may have two adjacent rows, which
-    share its blocks.
+    Rows that share any block share their first. They stay in one group unless they alone overflow
+    it. Every rank gets the same blocks from the scheduler, and so makes the same gathers, also
+    where PCP has cut a request into two rows on one rank and not on another.
     """
     limit = _block_limit(layout, max_context)
-    repeats_request = np.diff(request_ids, prepend=-1) == 0
-    new_blocks = np.where(repeats_request, 0, num_blocks)
-    gathers = []
-    while first_row < len(new_blocks):
-        ends = new_blocks[first_row:].cumsum()
-        count = max(int(np.searchsorted(ends, limit, side="right")), 1)
-        rows = slice(first_row, first_row + count)
-        tokens = slice(int(query_starts[rows.start]), int(query_starts[rows.stop]))
-        gathers.append(_gather_of(layout, batch, rows, tokens, num_blocks[rows], new_blocks[rows]))
-        first_row = rows.stop
-    return gathers
+    families: dict[int, list[int]] = {}
+    for row, blocks in enumerate(blocks_of_rows):
+        families.setdefault(int(blocks[0]), []).append(row)
+
+    groups: list[list[int]] = [[]]
+    held: set[int] = set()
+
+    def add(rows: list[int], blocks: set[int]) -> None:
+        if held and len(held) + len(blocks - held) > limit:
+            groups.append([])
+            held.clear()
+        groups[-1] += rows
+        held.update(blocks)
+
+    for family in families.values():
+        together = set(np.concatenate([blocks_of_rows[row] for row in family]).tolist())
+        if len(together) <= limit:
+            add(family, together)
+        else:
+            # Sorted by their blocks, the rows with the longest common prefixes are neighbours.
+            for own, row in sorted((blocks_of_rows[row].tolist(), row) for row in family):
+                add([row], set(own))
+    return [_group_of(layout, sorted(rows), blocks_of_rows) for rows in groups]
 
 
 def gather_cache(
@@ -72,34 +77,36 @@ def gather_cache(
 ) -> Planes:
     def gather(plane: torch.Tensor) -> torch.Tensor:
         shards = all_gather(movable(plane).index_select(0, blocks).unsqueeze(0), dim=0)
-        return layout.in_position_order(shards).view(plane.dtype)
+        whole = shards.flatten(0, 1) if _deals_blocks(layout) else layout.in_position_order(shards)
+        return whole.view(plane.dtype)
 
     return tuple(map(gather, cache))
 
 
-def _block_limit(layout: ShardedLayout, max_context: int) -> int:
+def _deals_blocks(layout: ShardedLayout) -> bool:
+    """If so, a rank's block holds consecutive positions, and is used where it arrives."""
+    return layout.interleave == layout.block_size
+
+
+def _longest_in_blocks(layout: ShardedLayout, max_context: int) -> int:
     return -(-max_context // layout.gathered.rows_per_page)
 
 
-def _gather_of(
-    layout: ShardedLayout,
-    batch: PagedBatch,
-    rows: slice,
-    tokens: slice,
-    num_blocks: np.ndarray,
-    new_blocks: np.ndarray,
-) -> CacheGather:
-    device = batch.block_table.device
-    columns = np.arange(num_blocks.max())
-    row_starts = np.arange(rows.start, rows.stop)[:, None] * batch.block_table.shape[1]
-    entries = (row_starts + columns)[columns < new_blocks[:, None]]
-    blocks = batch.block_table.view(-1).index_select(0, async_tensor_h2d(entries, device=device))
+def _block_limit(layout: ShardedLayout, max_context: int) -> int:
+    """Beside the gathered shards, first the rank's own is alive, and then their reordered copy."""
+    ranks = layout.dcp_size
+    shards = ranks + 1 if _deals_blocks(layout) else 2 * ranks
+    return _CONTEXTS_IN_WORKSPACE * _longest_in_blocks(layout, max_context) * ranks // shards
 
-    first_pages = (new_blocks.cumsum() - num_blocks)[:, None]
-    pages = np.where(columns < num_blocks[:, None], first_pages + columns, 0)
-    replicas = pages[..., None] * layout.dcp_size + np.arange(layout.dcp_size)
-    table = async_tensor_h2d(replicas.astype(np.int32), device=device)
-    query_ends = batch.query_ends[rows] - tokens.start
-    return CacheGather(
-        tokens, blocks, PagedBatch(query_ends, batch.key_lens[rows], table.flatten(1))
-    )
+
+def _group_of(
+    layout: ShardedLayout, rows: list[int], blocks_of_rows: Sequence[np.ndarray]
+) -> GatherGroup:
+    lists = [blocks_of_rows[row] for row in rows]
+    blocks, places = np.unique(np.concatenate(lists), return_inverse=True)
+    counts = np.array([len(each) for each in lists])
+    pages = np.zeros((len(rows), counts.max(), 1), np.int32)
+    pages[np.arange(counts.max()) < counts[:, None], 0] = places
+    ranks = np.arange(layout.dcp_size)
+    table = pages + ranks * len(blocks) if _deals_blocks(layout) else pages * len(ranks) + ranks
+    return GatherGroup(np.array(rows), blocks, table.reshape(len(rows), -1))

@@ -12,8 +12,9 @@ from vllm_ascend_sfa.attention.dcp_decode import (
     exchange_workspace_bytes,
     gather_heads,
 )
-from vllm_ascend_sfa.attention.dcp_prefill import gather_cache, gather_workspace_bytes
+from vllm_ascend_sfa.attention.dcp_prefill import gather_workspace_bytes
 from vllm_ascend_sfa.attention.metadata import AscendSFAMetadata
+from vllm_ascend_sfa.attention.prefill import attend_by_plan
 from vllm_ascend_sfa.cache.formats import LATENT_WIDTH, ROPE_WIDTH, Planes
 from vllm_ascend_sfa.cache.layer import CacheLayer
 from vllm_ascend_sfa.cache.layouts import ShardedLayout
@@ -87,24 +88,19 @@ class AttentionLayer(CacheLayer[AscendSFAMetadata]):
         if step is None:
             return latent.new_zeros(latent.shape)
 
-        attend = self._ops[self._attention]
-        if self._layout.dcp_size == 1:
+        if step.prefill is None:
+            if self._layout.dcp_size > 1:
+                return self._attend_in_shards(latent, rope, picks, step, reused)
+            attend = self._ops[self._attention]
             return attend(latent, rope, self.kv_cache, picks, step.batch, self._scale)
-        if not step.gathers:
-            return self._attend_in_shards(latent, rope, picks, step, reused)
 
-        out = latent.new_zeros(latent.shape)
-        if step.num_decode_tokens:
+        out = attend_by_plan(
+            self._ops, step.prefill, latent, rope, self.kv_cache, picks, self._scale
+        )
+        if self._layout.dcp_size > 1 and step.num_decode_tokens:
             tokens = slice(step.num_decode_tokens)
-            out[tokens] = self._attend_in_shards(
-                latent[tokens], rope[tokens], picks[tokens], step, reused
-            )
-        for tokens, blocks, batch in step.gathers:
-            cache = gather_cache(self._layout, self.kv_cache, blocks, get_dcp_group().all_gather)
-            out[tokens] = attend(
-                latent[tokens], rope[tokens], cache, picks[tokens], batch, self._scale
-            )
-            del cache  # the workspace holds one gather at a time
+            decodes = latent[tokens], rope[tokens], picks[tokens]
+            self._attend_in_shards(*decodes, step, reused, out[tokens])
         return out
 
     def _attend_in_shards(
@@ -114,6 +110,7 @@ class AttentionLayer(CacheLayer[AscendSFAMetadata]):
         picks: torch.Tensor,
         step: AscendSFAMetadata,
         reused: bool,
+        out: torch.Tensor | None = None,
     ) -> torch.Tensor:
         def remembered(own_slots: Callable[[], torch.Tensor]) -> torch.Tensor:
             """Layers with one `step` have one block table."""
@@ -125,4 +122,4 @@ class AttentionLayer(CacheLayer[AscendSFAMetadata]):
         shard = Shard(step.batch, rank, self._layout, self.num_heads, remembered)
         query = gather_heads(latent, rope)
         message = self._ops[ATTEND_TO_SHARD](*query, self.kv_cache, picks, shard, self._scale)
-        return self._ops[MERGE_SHARDS](exchange(message))
+        return self._ops[MERGE_SHARDS](exchange(message), out)

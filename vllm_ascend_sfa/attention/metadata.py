@@ -7,9 +7,9 @@ import torch
 from vllm.config import VllmConfig
 from vllm.v1.attention.backend import CommonAttentionMetadata
 
-from vllm_ascend_sfa.attention.dcp_prefill import CacheGather, plan_gathers
+from vllm_ascend_sfa.attention.prefill import PrefillPlan, PrefillPlanner
 from vllm_ascend_sfa.cache.backend import SparseMetadataBuilder
-from vllm_ascend_sfa.cache.batch import PagedBatch, first_rows
+from vllm_ascend_sfa.cache.batch import PagedBatch, Queries, first_rows
 from vllm_ascend_sfa.cache.layouts import ShardedLayout
 from vllm_ascend_sfa.cache.padding import fill_padding_rows, with_padding_requests
 from vllm_ascend_sfa.cache.spec import SparseCacheSpec
@@ -22,7 +22,7 @@ class AscendSFAMetadata:
     batch: PagedBatch
     slots: torch.Tensor  # in a PCP prefill, for the tokens of all ranks
     num_decode_tokens: int  # under DCP, the leading tokens whose queries go to the shards
-    gathers: list[CacheGather]  # under DCP, the others, to which the shards come
+    prefill: PrefillPlan | None  # unless one operator or the shards serve all of `batch`
 
 
 class AscendSFAMetadataBuilder(SparseMetadataBuilder):
@@ -40,6 +40,11 @@ class AscendSFAMetadataBuilder(SparseMetadataBuilder):
         self._layout = kv_cache_spec.layout
         self._uses_pcp = vllm_config.parallel_config.prefill_context_parallel_size > 1
         self._decode_len = 1 + vllm_config.num_speculative_tokens
+        self._planner = PrefillPlanner(vllm_config, self._layout)
+
+    def follow_blocks(self, table: np.ndarray) -> None:
+        """`table` is the runner's block table for all its requests, kept up to date on the host."""
+        self._planner.block_table = table
 
     def build(
         self,
@@ -59,20 +64,14 @@ class AscendSFAMetadataBuilder(SparseMetadataBuilder):
             slots = first_rows(slots, num_tokens)
 
         starts = common.query_start_loc_cpu.numpy()
+        if (first := self._first_prefill(common)) is not None:
+            assert common.seq_lens_cpu_upper_bound is not None
+            lens, contexts = np.diff(starts), common.seq_lens_cpu_upper_bound.numpy()
+            queries = Queries(batch, lens, contexts, np.arange(len(lens)))
+            if plan := self._planner.plan(common, first, queries, num_tokens):
+                return AscendSFAMetadata(batch, slots, int(starts[first]), plan)
         covering, _ = with_padding_requests(batch, starts[-1], num_tokens, self._layout.block_size)
-        if self._layout.dcp_size == 1 or (first := self._first_prefill(common)) is None:
-            return AscendSFAMetadata(covering, slots, num_tokens, [])
-        assert common.req_idx is not None
-        gathers = plan_gathers(
-            self._layout,
-            batch,
-            starts,
-            common.req_idx,
-            self._blocks_per_rank(common),
-            first_row=first,
-            max_context=self.vllm_config.model_config.max_model_len,
-        )
-        return AscendSFAMetadata(covering, slots, int(starts[first]), gathers)
+        return AscendSFAMetadata(covering, slots, num_tokens, None)
 
     def update_draft_decode_metadata(self, metadata: AscendSFAMetadata) -> None:
         """The speculator has advanced the lengths and the slots in place."""
@@ -89,12 +88,3 @@ class AscendSFAMetadataBuilder(SparseMetadataBuilder):
             prefills = starts[1:] - starts[:-1] > self._decode_len
         first = int(prefills.argmax())
         return first if prefills[first] else None
-
-    def _blocks_per_rank(self, common: CommonAttentionMetadata) -> np.ndarray:
-        """How many blocks each row's whole request has. All ranks of the DCP group agree."""
-        lengths, page_size = common.seq_lens_cpu_upper_bound, self._layout.gathered.rows_per_page
-        if self._uses_pcp:
-            # A row is a chunk there, but this is the largest shard of its whole request.
-            lengths, page_size = common.dcp_local_seq_lens_cpu_upper_bound, self._layout.block_size
-        assert lengths is not None
-        return -(-lengths.numpy() // page_size)

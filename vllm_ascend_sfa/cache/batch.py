@@ -6,6 +6,7 @@ searches and most int64 work on the AI-CPU, and may round an int32 `alpha` or re
 
 from typing import NamedTuple
 
+import numpy as np
 import torch
 
 
@@ -20,6 +21,15 @@ class PagedBatch(NamedTuple):
     query_ends: torch.Tensor  # [R], cumulative, with no leading zero
     key_lens: torch.Tensor  # [R], this step's tokens included
     block_table: torch.Tensor  # [R, columns], contiguous
+
+
+class Queries(NamedTuple):
+    """A batch with what the host knows of it. A row is a request, or consecutive queries of one."""
+
+    batch: PagedBatch
+    lens: np.ndarray
+    contexts: np.ndarray  # at least `batch.key_lens`, and for a prefill exactly that
+    rows: np.ndarray  # where each is in vLLM's batch, in ascending order
 
 
 class QueryRun(NamedTuple):

@@ -39,15 +39,17 @@ class IndexerLayer(CacheLayer[AscendSFAIndexerMetadata]):
         self._interleaved = layer.model.indexer_rope_interleaved
 
     def own_queries(self, rows: torch.Tensor) -> torch.Tensor:
-        """Those rows of a [T, ...] tensor for which this rank selects."""
+        """Those rows of a [T, ...] tensor for which this rank scores keys."""
         step = self.step_metadata()
-        if step is None or step.share is None:
+        if step is None:
             return rows
-        return rows.index_select(0, step.share.tokens)
+        if step.share is not None:
+            rows = rows.index_select(0, step.share.tokens)
+        return rows if step.scored is None else rows[step.scored.tokens]
 
     def own_rope(self, rope: Rope) -> Rope:
         step = self.step_metadata()
-        if step is None or step.share is None:
+        if step is None or (step.share is None and step.scored is None):
             return rope
         return shared_result("own rope", step, lambda: Rope(*map(self.own_queries, rope)))
 
@@ -79,8 +81,7 @@ class IndexerLayer(CacheLayer[AscendSFAIndexerMetadata]):
             return
 
         padded = out.new_empty(step.share.width, out.shape[1])
-        if step.runs:
-            self._select(prepared, step, padded[: query.shape[0]])
+        self._select(prepared, step, padded[: len(step.share.tokens)])
         rows = step.share.gathered_rows
         torch.index_select(get_tp_group().all_gather(padded, dim=0), 0, rows, out=out[: len(rows)])
         if len(rows) < len(out):  # the share of a PCP prefill holds no padding
@@ -92,11 +93,13 @@ class IndexerLayer(CacheLayer[AscendSFAIndexerMetadata]):
         step: AscendSFAIndexerMetadata,
         out: torch.Tensor,
     ) -> None:
-        select, bounds = (
-            partial(self._ops[self._selection], window=self.window),
-            step.context_bounds,
-        )
-        arguments = query, self.kv_cache, step.batch, out, step.runs
+        settled, work = None, step.scored or step
+        if step.scored is not None:
+            out, settled = step.scored.fill_around(out)
+        if not work.runs:
+            return
+        select = partial(self._ops[self._selection], window=self.window, settled=settled)
+        arguments, bounds = (query, self.kv_cache, work.batch, out, work.runs), work.context_bounds
         if self._ops.chosen(self._selection).reads_host_bounds:
             launch_within_context(step.owner, select, *arguments, context_bounds=bounds)
         else:

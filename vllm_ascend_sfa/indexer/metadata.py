@@ -5,6 +5,7 @@ table and the positions, with no collective and nothing from the attention's met
 """
 
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -15,15 +16,18 @@ from vllm.distributed.parallel_state import get_tp_group
 from vllm.v1.attention.backend import CommonAttentionMetadata
 
 from vllm_ascend_sfa.cache.backend import SparseMetadataBuilder
-from vllm_ascend_sfa.cache.batch import PagedBatch, QueryRun, first_rows
+from vllm_ascend_sfa.cache.batch import PagedBatch, Queries, QueryRun, first_rows
 from vllm_ascend_sfa.cache.layouts import ReplicatedLayout
 from vllm_ascend_sfa.cache.padding import fill_padding_rows, with_padding_requests
 from vllm_ascend_sfa.cache.spec import SparseCacheSpec
 from vllm_ascend_sfa.device.base import HostArguments
 from vllm_ascend_sfa.graph.updates import UpdateSource
 from vllm_ascend_sfa.indexer.query_share import QueryShare, ShareBuffers, deal
+from vllm_ascend_sfa.indexer.scored_queries import ScoredQueries, plan_scores
+from vllm_ascend_sfa.models import model_spec
 from vllm_ascend_sfa.operators import operators_for
 from vllm_ascend_sfa.ops.step_inputs import FIND_SLOTS
+from vllm_ascend_sfa.settings.layers import keys_always_picked
 from vllm_ascend_sfa.settings.parsed import settings_of
 
 # A run is scored against its longest context, which costs longer requests more than sharing saves.
@@ -54,6 +58,7 @@ class AscendSFAIndexerMetadata:
     share: QueryShare | None  # which those are, if they are not all
     owner: UpdateSource
     source: CommonAttentionMetadata  # whose positions and lengths advance between draft steps
+    scored: ScoredQueries | None = None  # what is left of `batch`, if some queries need no scores
 
 
 class AscendSFAIndexerMetadataBuilder(SparseMetadataBuilder):
@@ -74,8 +79,11 @@ class AscendSFAIndexerMetadataBuilder(SparseMetadataBuilder):
         self._ops = operators_for(vllm_config)
         self._splitter: BatchSplitter | None = None
         self._context_bounds: list[int] = []
+        self._decode_len = 1 + vllm_config.num_speculative_tokens
         # Decodes always share, since a graph keeps the runs of its capture.
-        self._longest_sharing = max(_LONGEST_SHARING_QUERY, 1 + vllm_config.num_speculative_tokens)
+        self._longest_sharing = max(_LONGEST_SHARING_QUERY, self._decode_len)
+        self._top_k = model_spec(vllm_config).top_k
+        self._always_picked = keys_always_picked(vllm_config)
 
         scheduler = vllm_config.scheduler_config
         pcp_size = vllm_config.parallel_config.prefill_context_parallel_size
@@ -105,7 +113,8 @@ class AscendSFAIndexerMetadataBuilder(SparseMetadataBuilder):
         starts = common.query_start_loc_cpu.numpy()
         query_lens, contexts = starts[1:] - starts[:-1], common.seq_lens_cpu_upper_bound.numpy()
         batch = PagedBatch(common.query_start_loc[1:], common.seq_lens, self._build_table(common))
-        share = None
+        share = scored = None
+        may_be_graph = query_lens.max() <= self._decode_len
         if self._share_buffers is not None:
             tp = get_tp_group()
             dealt = deal(query_lens, tp.world_size, tp.rank_in_group)
@@ -118,9 +127,13 @@ class AscendSFAIndexerMetadataBuilder(SparseMetadataBuilder):
             query_lens, contexts = np.append(query_lens, added), np.append(contexts, added)
         runs, bounds = _query_runs(query_lens, contexts, self._longest_sharing)
         self._context_bounds = bounds
+        if not may_be_graph:
+            queries = Queries(batch, query_lens, contexts, np.arange(len(contexts)))
+            group = partial(_query_runs, longest_sharing=self._longest_sharing)
+            scored = plan_scores(queries, self._always_picked, self._top_k, group)
         build_slots = self._gathered_slots if self.spreads_over_pcp(common) else self._own_slots
         return AscendSFAIndexerMetadata(
-            batch, build_slots(common), runs, bounds, share, self, common
+            batch, build_slots(common), runs, bounds, share, self, common, scored
         )
 
     def update_draft_decode_metadata(self, metadata: AscendSFAIndexerMetadata) -> None:

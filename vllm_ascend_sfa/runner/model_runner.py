@@ -5,10 +5,12 @@ from typing import Any, TypeVar
 import torch
 from vllm.config import VllmConfig
 
+from vllm_ascend_sfa.attention.metadata import AscendSFAMetadataBuilder
 from vllm_ascend_sfa.cache.layer import CacheLayer
 from vllm_ascend_sfa.graph.full_graph import FullGraph
 from vllm_ascend_sfa.graph.manager import captured_graphs
 from vllm_ascend_sfa.indexer.metadata import AscendSFAIndexerMetadataBuilder
+from vllm_ascend_sfa.runner.inputs.staged_writes import host_copy
 from vllm_ascend_sfa.runner.lockstep import LockstepRunner
 from vllm_ascend_sfa.runner.pcp import AscendSFAPCPManager
 from vllm_ascend_sfa.runner.pipeline import relay_topk
@@ -48,9 +50,10 @@ class AscendSFAModelRunner(LockstepRunner):
 
     def initialize_kv_cache(self, *args: Any, **kwargs: Any) -> None:
         super().initialize_kv_cache(*args, **kwargs)
-        if self.pcp_manager is not None:
-            # vLLM makes the builders, and has no way to hand them anything of the runner's.
-            for group in (group for groups in self.attn_groups for group in groups):
-                builder = group.get_metadata_builder()
-                if isinstance(builder, AscendSFAIndexerMetadataBuilder):
+        # vLLM makes the builders, and has no way to hand them anything of the runner's.
+        for groups, table in zip(self.attn_groups, self.block_tables.block_tables, strict=True):
+            for builder in (group.get_metadata_builder() for group in groups):
+                if isinstance(builder, AscendSFAMetadataBuilder):
+                    builder.follow_blocks(host_copy(table))
+                elif isinstance(builder, AscendSFAIndexerMetadataBuilder) and self.pcp_manager:
                     builder.follow_split(self.pcp_manager)

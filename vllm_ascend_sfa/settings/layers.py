@@ -35,6 +35,16 @@ def layer_specs(config: VllmConfig) -> list[LayerSpec]:
     return [layer_spec(config, index) for index in range(count)]
 
 
+def keys_always_picked(config: VllmConfig) -> int:
+    """A query with at most this many keys attends to them all, in every layer.
+
+    Every layer's window counts, since a layer that reuses picks inherits what another has left out.
+    """
+    return min(
+        min(each.model.top_k, each.window or each.model.top_k) for each in layer_specs(config)
+    )
+
+
 def _draft_model(draft: SpeculativeConfig) -> ModelSpec:
     """A draft may come from a folder of its own, whose family vLLM does not compare."""
     try:

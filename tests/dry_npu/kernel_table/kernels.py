@@ -293,6 +293,8 @@ FUSED = (
     Row("SparseFlashAttention{,V2}", document("npu_sparse_flash_attention"), "halves"),
     Row("KvQuantSparseFlashAttention", document("npu_kv_quant_sparse_flash_attention"),
         "halves float32 int8 int32 | fp8", by=each),
+    Row("FusedInferAttentionScoreV{2,3,4,5}", document("npu_fused_infer_attention_score"),
+        "halves"),
     Row("LightningIndexer", document("npu_lightning_indexer"), "halves"),
     Row("QuantLightningIndexer", document("npu_quant_lightning_indexer"), "int8 | fp8"),
     Row("GroupedMatmul{,V4,V5,WeightNz}", definition("ops-transformer/gmm/grouped_matmul"),

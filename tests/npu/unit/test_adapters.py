@@ -133,6 +133,21 @@ def test_a_replayed_indexer_follows_lengths_without_any_update(name):
     assert (out.cpu()[-2] == -1).all()
 
 
+@pytest.mark.parametrize("name", ["select_topk", "select_topk_c8"])
+def test_a_request_without_keys_gets_its_settled_picks_in_no_further_launch(name):
+    arguments, expected = to_npu(arguments_of(name)), arguments_of(name)
+    PORTABLE[name](*expected)
+    settled = torch.full_like(expected[3], -1)
+    settled[-2, :3] = expected[3][-2, :3] = torch.arange(3)
+    counts = []
+    for given in (None, to_npu(settled)):
+        with card.watching() as launches:
+            STOCK[name](*arguments, settled=given)
+        counts.append(len(launches))
+    assert counts[0] == counts[1]
+    assert torch.equal(arguments[3].cpu()[:-1].sort().values, expected[3][:-1].sort().values)
+
+
 @pytest.mark.parametrize("slot_dtype", [torch.int32, torch.int64])
 @pytest.mark.parametrize(
     ("name", "adapters", "shapes"),
@@ -294,7 +309,8 @@ def test_foreign_experts_add_nothing(local_experts):
     assert (through_npu(partial(run, STOCK), weights, *arguments) == 0).all()
 
 
-@pytest.mark.parametrize("name", STOCK)
+# Dense attention is called only for runs of queries, and a run is never empty.
+@pytest.mark.parametrize("name", [name for name in STOCK if name != "dense_attention"])
 def test_no_tokens_means_no_vendor_call(name):
     def without_tokens(tensor):
         return tensor[:0] if tensor.shape[0] == 8 else tensor

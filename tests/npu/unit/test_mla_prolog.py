@@ -129,7 +129,7 @@ def attend(model, config, inputs):
         for start, end in [(0, TOKENS - 1), (TOKENS - 1, TOKENS)]:
             step = Step([(end - start, end)], TABLE)
             batch, slots = on_npu((step.batch, int32(step.indexer_slots(128, 1))))
-            main = AscendSFAMetadata(batch, slots, end - start, [])
+            main = AscendSFAMetadata(batch, slots, end - start, None)
             keys = AscendSFAIndexerMetadata(batch, slots, *step.runs_and_bounds(), None, None, None)
             names = config.compilation_config.static_forward_context
             positions = torch.arange(start, end).to(NPU)

@@ -3,18 +3,16 @@
 import pytest
 import torch
 
-from tests.ut import formulas
-from tests.ut.ranks import Rank, pcp_ranks
+from tests.ut.attention.shards import Shards
+from tests.ut.ranks import Rank, gathered_blocks, pcp_ranks
 from tests.ut.steps import OPS, Step, merge_partials, poisoned_cache, randn, select_topk
 from vllm_ascend_sfa.attention.dcp_prefill import gather_cache, gather_workspace_bytes
-from vllm_ascend_sfa.cache.batch import paged_slots, request_of_tokens
 from vllm_ascend_sfa.cache.formats import indexer_format, main_format
 from vllm_ascend_sfa.cache.layouts import ShardedLayout
 from vllm_ascend_sfa.device.cpu import CpuDevice
-from vllm_ascend_sfa.ops.attention import PARTIAL_ATTENTION, SPARSE_ATTENTION
-from vllm_ascend_sfa.ops.cache_write import write_indexer, write_main
+from vllm_ascend_sfa.ops.cache_write import write_indexer
 
-SCALE, MAX_CONTEXT = 0.07, 640
+MAX_CONTEXT, TOP_K = 640, 96
 
 
 @pytest.fixture(scope="module")
@@ -28,48 +26,6 @@ def new_tensors_hold_nan():
     assert torch.empty(1).isnan()
     yield
     torch.use_deterministic_algorithms(False)
-
-
-class Shards:
-    """The poisoned caches of a DCP group, holding random rows for the requests of `step`."""
-
-    def __init__(self, step, layout, dtype=torch.float32):
-        self.step, self.layout = step, layout
-        rows = torch.cat(step.context(576)).split(512, -1)
-        self.caches = []
-        for rank in range(layout.dcp_size):
-            cache = poisoned_cache(main_format(dtype), step.num_blocks, layout.block_size)
-            slots = step.context_slots(layout.block_size, layout.dcp_size, layout.interleave, rank)
-            write_main(OPS, *rows, slots, cache)
-            self.caches.append(cache)
-        stored = formulas.stored_main(*rows) if dtype == torch.int8 else rows
-        self.keys = torch.cat(stored, -1).split(step.lengths)
-
-    def expected(self, query, picks):
-        return formulas.attention(self.step, query, self.keys, picks, SCALE)[0].float()
-
-    def partials(self, query, picks):
-        """Every rank's output and log-sum-exp, stacked."""
-        batch, results = self.step.batch, []
-        requests = request_of_tokens(batch.query_ends, len(picks)).unsqueeze(1)
-        for rank, cache in enumerate(self.caches):
-            local = self.layout.local_picks(picks, rank)
-            slots = paged_slots(batch.block_table, self.layout.block_size, requests, local)
-            results.append(OPS[PARTIAL_ATTENTION](*query.split(512, -1), cache, slots, SCALE))
-        return [torch.stack(parts) for parts in zip(*results, strict=True)]
-
-    def all_gather(self, blocks):
-        """Rank 0's collective for one gather. What its peers send is ready beforehand."""
-        sent = [[plane[blocks][None] for plane in cache] for cache in self.caches[1:]]
-        return lambda own, dim: torch.cat([own, *(planes.pop(0) for planes in sent)], dim)
-
-    def attend_to_gathered(self, gathers, query, picks):
-        out = torch.zeros(*query.shape[:2], 512)
-        for tokens, blocks, batch in gathers:
-            cache = gather_cache(self.layout, self.caches[0], blocks, self.all_gather(blocks))
-            arguments = *query[tokens].split(512, -1), cache, picks[tokens], batch, SCALE
-            out[tokens] = OPS[SPARSE_ATTENTION](*arguments)
-        return out
 
 
 @pytest.mark.usefixtures("new_tensors_hold_nan")
@@ -99,13 +55,12 @@ def test_results_do_not_depend_on_dcp(config, dcp_size, interleave, dtype):
     step = Step.shuffled([(3, 290), (2, 2), (2, 129)], 16 * dcp_size)
     rank = Rank(config, len(step.table[0]), 16, dcp_size, interleave)
     shards = Shards(step, rank.layout, dtype)
-    query, picks = randn(step.num_tokens, 64, 576, seed=1), step.random_picks(32)
+    query, picks = randn(step.num_tokens, 64, 576, seed=1), step.random_picks(TOP_K)
     expected = shards.expected(query, picks)
 
     torch.testing.assert_close(merge_partials(*shards.partials(query, picks)), expected)
     if dcp_size > 1:
-        gathers = rank.build(step)[0].gathers
-        torch.testing.assert_close(shards.attend_to_gathered(gathers, query, picks), expected)
+        torch.testing.assert_close(shards.attend(rank.build(step)[0], query, picks), expected)
 
 
 def test_the_ranks_keys_add_up_to_the_querys_own_position(make_config):
@@ -125,33 +80,76 @@ def test_the_ranks_keys_add_up_to_the_querys_own_position(make_config):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.int8])
-def test_a_large_batch_is_gathered_in_parts_within_the_workspace(config, dtype):
-    """Contexts that together exceed the longest request take several gathers, each in bounds."""
-    step = Step.shuffled([(1, 500), (2, MAX_CONTEXT), (3, 300), (2, 320), (4, 33)], 32)
-    rank = Rank(config, len(step.table[0]), 16, 2)
-    shards, gathers = Shards(step, rank.layout, dtype), rank.build(step)[0].gathers
-    assert [(g.tokens.start, g.tokens.stop) for g in gathers] == [(1, 3), (3, 8), (8, 12)]
+@pytest.mark.parametrize(("interleave", "sizes"), [(1, [20, 30, 2]), (16, [40, 12])])
+def test_a_large_batch_is_gathered_in_parts_within_the_workspace(config, interleave, sizes, dtype):
+    """The workspace holds 60 blocks: 30 and their reordered copy, or 40 and the rank's half."""
+    step = Step.shuffled([(1, 500), (2, MAX_CONTEXT), (3, MAX_CONTEXT), (3, 320), (4, 33)], 32)
+    rank = Rank(config, len(step.table[0]), 16, 2, interleave)
+    shards, (built, _) = Shards(step, rank.layout, dtype), rank.build(step)
+    assert list(map(len, gathered_blocks(built))) == sizes
 
     limit = gather_workspace_bytes(rank.layout, main_format(dtype), MAX_CONTEXT)
-    for _, blocks, _ in gathers:
+    for blocks, _ in built.prefill.uses:
         arguments = rank.layout, shards.caches[0], blocks, shards.all_gather(blocks)
         assert CpuDevice().peak_memory(lambda a=arguments: gather_cache(*a)) <= limit
 
-    query, picks = randn(step.num_tokens, 2, 576, seed=1), step.random_picks(32)
-    out = shards.attend_to_gathered(gathers, query, picks)
+    query, picks = randn(step.num_tokens, 2, 576, seed=1), step.random_picks(TOP_K)
+    out = shards.attend(built, query, picks)
     torch.testing.assert_close(out[1:], shards.expected(query, picks)[1:])
+
+
+def share_prefix(step, requests, blocks):
+    for request in requests[1:]:
+        step.table[request][:blocks] = step.table[requests[0]][:blocks]
+
+
+@pytest.mark.parametrize("interleave", [1, 16])
+@pytest.mark.parametrize("pcp_size", [1, 2])
+def test_a_shared_block_is_gathered_once(make_config, pcp_size, interleave):
+    """Four prefills share 18 of at most 20 blocks. Two long strangers sit between them."""
+    config = make_config(max_model_len=MAX_CONTEXT, prefill_context_parallel_size=pcp_size)
+    lengths = [600, MAX_CONTEXT, 590, MAX_CONTEXT, 610, 607]
+    step = Step.shuffled([(8, length) for length in lengths], 32)
+    share_prefix(step, [0, 2, 4, 5], 18)
+    needed = {b for row, n in zip(step.table, lengths, strict=True) for b in row[: -(-n // 32)]}
+    shards = Shards(step, ShardedLayout(16, 2, interleave))
+    query, picks = randn(step.num_tokens, 2, 576, seed=1), step.random_picks(TOP_K)
+    expected = shards.expected(query, picks)
+
+    ranks = [Rank(config, 22, 16, 2, interleave, rank, rank % pcp_size) for rank in range(2)]
+    built = [rank.build(step)[0] for rank in ranks]
+    first, second = map(gathered_blocks, built)
+    assert first == second and len(first[0]) == 18 + 1 + 1 + 2 + 1
+    assert sorted(block for blocks in first for block in blocks) == sorted(needed)
+    for rank, own in zip(ranks, built, strict=True):
+        out = shards.attend(own, query[rank.held], picks[rank.held])
+        torch.testing.assert_close(out, expected[rank.held])
+
+
+def test_requests_that_overflow_a_gather_are_parted_where_they_share_least(config):
+    """All share one block, and two pairs 17 more: 39 blocks, of which a gather takes 30."""
+    step = Step.shuffled([(2, 600)] * 4, 32)
+    share_prefix(step, [0, 1, 2, 3], 1)
+    for pair in ([0, 2], [1, 3]):
+        share_prefix(step, pair, 18)
+    rank = Rank(config, len(step.table[0]), 16, 2)
+    shards, (built, _) = Shards(step, rank.layout), rank.build(step)
+    assert list(map(len, gathered_blocks(built))) == [20, 20]
+    query, picks = randn(step.num_tokens, 2, 576, seed=1), step.random_picks(TOP_K)
+    torch.testing.assert_close(shards.attend(built, query, picks), shards.expected(query, picks))
 
 
 def test_under_pcp_both_chunks_of_a_request_read_one_gathered_copy(make_config):
     config = make_config(max_model_len=MAX_CONTEXT, prefill_context_parallel_size=2)
     step = Step.shuffled([(1, 50), (11, 610), (8, 70), (2, 33), (37, 37)], 32)
-    query, picks = randn(step.num_tokens, 2, 576, seed=1), step.random_picks(32)
+    query, picks = randn(step.num_tokens, 2, 576, seed=1), step.random_picks(TOP_K)
     shards = Shards(step, ShardedLayout(16, 2, 4))
     expected = shards.expected(query, picks)
 
     for rank in pcp_ranks(config, step, 16, 2, 4):
-        gathers = rank.build(step)[0].gathers
-        assert [len(gather.blocks) for gather in gathers] == [20, 3 + 2 + 2]
+        built, _ = rank.build(step)
+        assert list(map(len, gathered_blocks(built))) == [20 + 3 + 2 + 2]
         held = [token for token in rank.held if token >= 0]
-        out = shards.attend_to_gathered(gathers, query[held], picks[held])
-        torch.testing.assert_close(out[1:], expected[held][1:])
+        out = shards.attend(built, query[rank.held], picks[rank.held])
+        torch.testing.assert_close(out[1 : len(held)], expected[held][1:])
+        assert (out[len(held) :] == 0).all()

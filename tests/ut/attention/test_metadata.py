@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from tests.ut.data.vectors import upstream_cases
-from tests.ut.ranks import Rank, pcp_ranks
+from tests.ut.ranks import Rank, gathered_blocks, pcp_ranks
 from tests.ut.steps import OPS, Step, poisoned_cache, randn, row_bytes, written_slots
 from vllm_ascend_sfa.cache.formats import main_format
 from vllm_ascend_sfa.ops.cache_write import write_main
@@ -21,19 +21,19 @@ def test_decodes_are_counted_as_upstream_does_and_only_prefills_are_gathered(
     rank = Rank(config, 2, 128, inputs["dcp_size"], 128, inputs["dcp_rank"])
     built, _ = rank.build(step)
     if outputs["kv_gather_block_ids"] is None:
-        assert built.gathers == []
+        assert built.prefill is None
         return
     assert built.num_decode_tokens == outputs["num_decode_tokens"]
     # Upstream also moves the blocks of the decodes.
     of_decodes = {block for blocks in step.table[: built.num_decode_tokens] for block in blocks}
-    gathered = [block for gather in built.gathers for block in gather.blocks.tolist()]
+    gathered = [block for blocks in gathered_blocks(built) for block in blocks]
     assert sorted(gathered) == sorted(set(outputs["kv_gather_block_ids"]) - of_decodes)
 
 
 def test_without_pcp_a_one_token_chunk_is_a_decode_as_in_a_graph(config):
     step = Step([(1, 300), (1, 65)], [[3, 1], [2, 4]], prefilling=[False, True])
     built, _ = Rank(config, 2, dcp_size=2).build(step)
-    assert (built.num_decode_tokens, built.gathers) == (2, [])
+    assert (built.num_decode_tokens, built.prefill) == (2, None)
 
 
 @pytest.mark.parametrize("pcp_size", [1, 2])

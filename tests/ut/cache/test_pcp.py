@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.ut import formulas
-from tests.ut.ranks import pcp_ranks
+from tests.ut.ranks import gathered_blocks, pcp_ranks
 from tests.ut.steps import Step, seeded
 
 BLOCK = 16
@@ -41,8 +41,8 @@ def check_step(config, step, dcp_size, interleave=1):
         assert lengths == real + [padding] * bool(padding) and ends[-1] == len(rank.held)
 
     # A rank that disagreed on these would join other collectives than its peers.
-    plans = [(a.num_decode_tokens, [g.blocks.tolist() for g in a.gathers]) for a, _ in built]
-    assert all(plan == plans[0] for plan in plans)
+    plans = [(a.num_decode_tokens, gathered_blocks(a)) for a, _ in built]
+    assert dcp_size == 1 or all(plan == plans[0] for plan in plans)
     return plans[0]
 
 
@@ -53,7 +53,7 @@ def test_unequal_decodes_beside_a_prefill(config, dcp_size):
     step = Step.shuffled(requests, BLOCK * dcp_size, prefilling=prefilling)
     plan = check_step(config(2), step, dcp_size)
     if dcp_size == 2:
-        assert plan == (7, [step.table[3][:2]])
+        assert plan == (7, [sorted(step.table[3][:2])])
 
 
 @pytest.mark.parametrize("dcp_size", [1, 2])

@@ -1,3 +1,5 @@
+from functools import partial
+
 import numpy as np
 import pytest
 import torch
@@ -13,6 +15,11 @@ from vllm_ascend_sfa.settings.layers import layer_spec
 
 HEADS, TOP_K = 32, 16
 INT8 = {"indexer_kv_dtype": "int8"}
+
+
+@pytest.fixture
+def make_config(make_config):
+    return partial(make_config, hf_overrides={"index_topk": TOP_K})
 
 
 def layer_with_cache(config, num_blocks):

@@ -31,8 +31,11 @@ def _attend_to_shard(
     expect_batch(shard.batch)
 
 
-def _merge_shards(message: Tensor) -> None:
-    """Weigh the ranks' results by the softmax of their log-sum-exp. Returns [T, own heads, 512]."""
+def _merge_shards(message: Tensor, out: Tensor | None = None) -> None:
+    """Weigh the ranks' results by the softmax of their log-sum-exp.
+
+    Returns [T, own heads, 512], in `out` if that is given.
+    """
     expect("message", message, *message.shape[:3], entry_width(message.dtype))
 
 

@@ -63,7 +63,7 @@ def cores_per_token(tokens: int, dcp_size: int) -> int:
     return max(min(free // tokens, _CORES_FOR_ALL_PICKS // dcp_size), 1)
 
 
-def merge_shards(message: Tensor) -> Tensor:
-    merged = message.new_empty(*message.shape[1:3], LATENT_WIDTH)
-    torch.ops.ascend_sfa.merge_partials(message.flatten(1, 2), merged.flatten(0, 1))
+def merge_shards(message: Tensor, out: Tensor | None = None) -> Tensor:
+    merged = message.new_empty(*message.shape[1:3], LATENT_WIDTH) if out is None else out
+    torch.ops.ascend_sfa.merge_partials(message.flatten(1, 2), merged.view(-1, LATENT_WIDTH))
     return merged

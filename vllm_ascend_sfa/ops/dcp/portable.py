@@ -28,6 +28,7 @@ def attend_to_shard(
     return pack(out.to(latent.dtype), lse, shard.layout.dcp_size, shard.own_heads)
 
 
-def merge_shards(message: Tensor) -> Tensor:
+def merge_shards(message: Tensor, out: Tensor | None = None) -> Tensor:
     outputs, lse = unpack(message)
-    return (outputs * lse.softmax(0).unsqueeze(-1)).sum(0).to(message.dtype)
+    merged = (outputs * lse.softmax(0).unsqueeze(-1)).sum(0)
+    return merged.to(message.dtype) if out is None else out.copy_(merged)

@@ -38,6 +38,7 @@ def _select_topk(
     runs: Sequence[QueryRun],
     context_bounds: Sequence[int],
     window: int | None = None,
+    settled: Tensor | None = None,
 ) -> None:
     """Fill out [T, K] with each query's best visible positions, in any order, then -1.
 
@@ -47,6 +48,8 @@ def _select_topk(
 
     `runs` repeats the batch's query lengths on the host, and `context_bounds` gives for each
     run at least its longest key length.
+
+    `settled` [T, K] has the picks of the queries whose request has no keys, and -1 for all others.
     """
     tokens, heads, _ = query.values.shape
     expect("query", query.values, tokens, heads, INDEXER_WIDTH)

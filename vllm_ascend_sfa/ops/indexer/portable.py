@@ -32,6 +32,7 @@ def select_topk(
     runs: Sequence[QueryRun],
     context_bounds: Sequence[int],
     window: int | None = None,
+    settled: Tensor | None = None,
 ) -> None:
     weights, values, scales = query
     if scales is not None:
@@ -48,6 +49,9 @@ def select_topk(
         run_query, run_weights, run_out = (
             tensor[tokens].unflatten(0, run) for tensor in (values, weights, out)
         )
+        if context == 0:
+            run_out.fill_(-1)
+            continue
         table = batch.block_table[requests]
         later_queries = torch.arange(run.query_len - 1, -1, -1, dtype=out.dtype, device=out.device)
         visible = (batch.key_lens[requests, None] - later_queries).unsqueeze(-1)
@@ -62,6 +66,8 @@ def select_topk(
             run_out[panel] = _select(*tensors, out.shape[1], reach, window, tile)
     if first_token < len(out):
         out[first_token:].fill_(-1)
+    if settled is not None:
+        torch.maximum(out, settled, out=out)
 
 
 def _panels(run: QueryRun, rows: int) -> Iterator[tuple[slice, slice]]:

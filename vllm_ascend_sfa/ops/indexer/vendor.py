@@ -25,6 +25,7 @@ def select_topk(
     runs: Sequence[QueryRun],
     context_bounds: Sequence[int],
     window: int | None = None,
+    settled: Tensor | None = None,
 ) -> None:
     if not out.numel():
         return
@@ -37,7 +38,7 @@ def select_topk(
         weights.contiguous(),
         **_paged_arguments(batch, out),
     )
-    out.copy_(picks.squeeze(1))
+    _store(picks.squeeze(1), settled, out)
 
 
 def select_topk_with_narrow_weights(
@@ -48,10 +49,11 @@ def select_topk_with_narrow_weights(
     runs: Sequence[QueryRun],
     context_bounds: Sequence[int],
     window: int | None = None,
+    settled: Tensor | None = None,
 ) -> None:
     """A 950 takes no fp32 weights."""
     narrow = query._replace(weights=query.weights.to(query.values.dtype))
-    select_topk(narrow, cache, batch, out, runs, context_bounds)
+    select_topk(narrow, cache, batch, out, runs, context_bounds, settled=settled)
 
 
 def select_topk_c8(
@@ -62,6 +64,7 @@ def select_topk_c8(
     runs: Sequence[QueryRun],
     context_bounds: Sequence[int],
     window: int | None = None,
+    settled: Tensor | None = None,
 ) -> None:
     if not out.numel():
         return
@@ -76,7 +79,7 @@ def select_topk_c8(
         key_quant_mode=_SCALE_PER_TOKEN_AND_HEAD,
         **_paged_arguments(batch, out),
     )
-    out.copy_(picks.squeeze(1))
+    _store(picks.squeeze(1), settled, out)
 
 
 def quantise_query(query: Tensor, weights: Tensor, c8: torch.dtype) -> IndexerQuery:
@@ -84,6 +87,14 @@ def quantise_query(query: Tensor, weights: Tensor, c8: torch.dtype) -> IndexerQu
         return portable.quantise_query(query, weights, c8)
     values, scales = quantise(query.contiguous(), c8)
     return IndexerQuery(head_weights(weights, c8), values, indexer_scale(scales, c8))
+
+
+def _store(picks: Tensor, settled: Tensor | None, out: Tensor) -> None:
+    """For a request without keys the vendor scores nothing, and writes -1."""
+    if settled is None:
+        out.copy_(picks)
+    else:
+        torch.maximum(picks, settled, out=out)
 
 
 def _paged_arguments(batch: PagedBatch, out: Tensor) -> dict[str, Any]:

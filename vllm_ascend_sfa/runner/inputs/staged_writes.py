@@ -1,6 +1,7 @@
 """Flush the row updates that the host has staged for a device tensor."""
 
 from collections.abc import Sequence
+from weakref import WeakKeyDictionary
 
 import numpy as np
 from torch import Tensor
@@ -9,6 +10,13 @@ from vllm.v1.worker.gpu.buffer_utils import FusedStagedWriter, StagedWriteTensor
 
 # A longer write is copied straight to its place, which takes no index and no memory on the device.
 _LONGEST_INDEXED_WRITE = 1024
+
+_host_copies: WeakKeyDictionary[StagedWriteTensor, np.ndarray] = WeakKeyDictionary()
+
+
+def host_copy(table: StagedWriteTensor) -> np.ndarray:
+    """Follows the staged writes to an int32 table of zeros, such as a new block table."""
+    return _host_copies.setdefault(table, np.zeros(table.gpu.shape, np.int32))
 
 
 def apply_write(staged: StagedWriteTensor) -> None:
@@ -22,8 +30,13 @@ def apply_write(staged: StagedWriteTensor) -> None:
     destinations = rows * staged.gpu.stride(0) + staged._staged_write_starts
     staged.clear_staged_writes()
 
+    writes = np.stack((ends, lengths, destinations), axis=1)
+    if (on_host := _host_copies.get(staged)) is not None:
+        for end, length, first in writes.tolist():
+            on_host.reshape(-1)[first : first + length] = contents[end - length : end]
+
     is_long = lengths > _LONGEST_INDEXED_WRITE
-    for end, length, first in np.stack((ends, lengths, destinations), axis=1)[is_long].tolist():
+    for end, length, first in writes[is_long].tolist():
         async_tensor_h2d(contents[end - length : end], out=target[first : first + length])
     if is_long.all():
         return
