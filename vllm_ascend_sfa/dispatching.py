@@ -71,7 +71,12 @@ def wanted_tokens(config: VllmConfig) -> int:
     """A rank's share of the largest decode step, or 0 where gathering sends less."""
     parallel, scheduler = config.parallel_config, config.scheduler_config
     shapes, tp = operator_shapes(config), parallel.tensor_parallel_size
-    if shapes.ep_size - tp <= shapes.routing.top_k:
+    hint = settings_of(config).expert_exchange
+    # A gathered token goes to all ranks outside its TP group, a dispatched one to each expert.
+    if (
+        shapes.ep_size - tp <= (0 if hint == "dispatch" else shapes.routing.top_k)
+        or hint == "gather"
+    ):
         return 0
     decodes = scheduler.max_num_seqs * (1 + config.num_speculative_tokens)
     return -(-min(decodes, scheduler.max_num_batched_tokens) // tp)

@@ -1,8 +1,9 @@
 """Using each process group once at start-up.
 
 HCCL connects a group, and takes its buffers, in the group's first collective. The memory profile
-runs neither attention nor the pipeline, so those buffers would come after the caches had taken the
-room. Ranks must also meet within HCCL_CONNECT_TIMEOUT, and loading weights sets them further apart.
+runs neither attention, nor the pipeline, nor every exchange between experts, so those buffers would
+come after the caches had taken the room. Ranks must also meet within HCCL_CONNECT_TIMEOUT, and
+loading weights sets them further apart.
 """
 
 import torch
@@ -10,16 +11,18 @@ import torch.distributed as dist
 from vllm.distributed import parallel_state
 
 
-def connect_groups(device: torch.device, token_group: dist.ProcessGroup | None) -> None:
+def connect_groups(
+    device: torch.device, token_group: dist.ProcessGroup | None, uses_ep_group: bool = False
+) -> None:
     """`token_group` carries the sampled tokens back to the earlier stages of a pipeline."""
     for group in (
         parallel_state.get_tp_group(),
         parallel_state.get_dcp_group(),
         parallel_state.get_pcp_group(),
+        parallel_state.get_dp_group(),
     ):
         connect_collectives(group.device_group, device)
-    # Small steps sum over all of a stage's ranks, and the memory profile's step is large.
-    if 1 < parallel_state.get_tp_group().world_size < parallel_state.get_ep_group().world_size:
+    if uses_ep_group:
         connect_collectives(parallel_state.get_ep_group().device_group, device)
     if token_group is not None:
         connect_pipeline(parallel_state.get_pp_group().device_group, token_group, device)

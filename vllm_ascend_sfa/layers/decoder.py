@@ -9,7 +9,6 @@ from vllm.model_executor.models.deepseek_v2 import DeepseekV2DecoderLayer, Deeps
 from vllm_ascend_sfa.device import current_device
 from vllm_ascend_sfa.layers.norm import OperatorRMSNorm
 from vllm_ascend_sfa.moe.block import MoEBlock
-from vllm_ascend_sfa.moe.exchange import Pool
 from vllm_ascend_sfa.moe.hints import note_idle_hints
 from vllm_ascend_sfa.moe.mlp import put_floats_in_nz, use_operators
 from vllm_ascend_sfa.operators import operators_for
@@ -48,7 +47,7 @@ class DecoderLayer(DeepseekV2DecoderLayer):
         """In a pooled step, the second half of the layer runs on the tokens of all holders."""
         pool = None
         if (moe := self._moe) is not None:
-            moe.pool = pool = Pool.of_step(len(hidden_states))
+            moe.pool = pool = moe.pool_of_step(len(hidden_states))
             self.self_attn.o_proj.reduce_results = pool is None
         out, residual = super().forward(positions, hidden_states, residual, llama_4_scaling)
         return (out, residual) if pool is None else (out[pool.own], residual[pool.own])

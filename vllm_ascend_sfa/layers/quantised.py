@@ -19,7 +19,7 @@ from vllm.model_executor.layers.quantization.base_config import QuantizeMethodBa
 from vllm_ascend_sfa.checkpoint.scheme import ExpertWeights, LinearWeights, Placement, Scheme, Share
 from vllm_ascend_sfa.moe.method import RoutedExpertsMethod
 from vllm_ascend_sfa.operators import operators_for
-from vllm_ascend_sfa.ops.experts.operands import ExpertRows, Held
+from vllm_ascend_sfa.ops.experts.operands import ExpertRows, Held, Loads
 from vllm_ascend_sfa.ops.linear import QUANTISE_TOKENS
 from vllm_ascend_sfa.ops.linear.operands import Int8Rows
 
@@ -80,6 +80,8 @@ class QuantisedLinearMethod(LinearMethodBase):
 class QuantisedExpertsMethod(RoutedExpertsMethod):
     """The layer's weights are its submodules `gate_up` and `down`."""
 
+    rounds_rows = True
+
     def __init__(self, moe: FusedMoEConfig, kind: type[ExpertWeights]) -> None:
         super().__init__(moe)
         self._kind = kind
@@ -122,7 +124,7 @@ class QuantisedExpertsMethod(RoutedExpertsMethod):
         return self._ops[QUANTISE_TOKENS](x)
 
     def run(
-        self, layer: RoutedExperts, rows: Tensor | Int8Rows, experts: Tensor, held: Held
+        self, layer: RoutedExperts, rows: Tensor | Int8Rows, experts: Tensor | Loads, held: Held
     ) -> ExpertRows:
         stacks = (stack.operand() for stack in _stacks(layer))
         return self._ops[self._kind.operators[0]](rows, experts, held, *stacks, self.moe.in_dtype)

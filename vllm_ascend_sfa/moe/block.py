@@ -1,5 +1,8 @@
 """A layer's mixture of experts, from its normalised input to the sum over all ranks."""
 
+from collections import Counter
+from collections.abc import Callable, Iterable
+from dataclasses import replace
 from typing import Any, cast
 
 import torch
@@ -7,21 +10,36 @@ import torch.nn.functional as F
 from torch import Tensor
 from vllm.config import get_current_vllm_config
 from vllm.distributed.parallel_state import get_ep_group, get_tp_group
+from vllm.forward_context import get_forward_context
 from vllm.model_executor.layers.fused_moe import RoutedExperts
 from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
 from vllm.model_executor.models.deepseek_v2 import DeepseekV2MLP
 
 from vllm_ascend_sfa.device import current_device
 from vllm_ascend_sfa.device.side_stream import run_aside
-from vllm_ascend_sfa.moe.exchange import Pool, gather, holder_groups, scatter_sums
+from vllm_ascend_sfa.dispatching import dispatcher
+from vllm_ascend_sfa.moe.all_to_all import AllToAll
+from vllm_ascend_sfa.moe.exchange import (
+    Pool,
+    busiest_holders_tokens,
+    gather,
+    holder_groups,
+    scatter_sums,
+)
 from vllm_ascend_sfa.moe.method import RoutedExpertsMethod
 from vllm_ascend_sfa.moe.mlp import takes_token_scales, use_operators
+from vllm_ascend_sfa.moe.ways import ExchangeSizes, Way, choose_way, smaller_steps_bytes
 from vllm_ascend_sfa.operators import operators_for
 from vllm_ascend_sfa.ops.experts import COMBINE_EXPERTS, ROUTE_EXPERTS
-from vllm_ascend_sfa.ops.experts.operands import ExpertRows, Held
+from vllm_ascend_sfa.ops.experts.operands import ExpertRows, Held, Loads
 from vllm_ascend_sfa.ops.linear.operands import Int8Rows
 from vllm_ascend_sfa.ops.shapes import Routing
 from vllm_ascend_sfa.settings.parsed import settings_of
+
+SharedExpert = Callable[[Tensor, Tensor | Int8Rows], Tensor | None]
+"""Its result, from some tokens and from the same as the routed experts take them."""
+
+_SENDING = Way.DISPATCHED, Way.ALL_TO_ALL
 
 
 class MoEBlock(MoERunner):
@@ -38,6 +56,17 @@ class MoEBlock(MoERunner):
             layer.top_k, layer.num_expert_group or 1, layer.topk_group or 1, layer.renormalize
         )
         self._held, self._local_ids = _held_experts(layer)
+        self._slots = _slots_of_experts(layer)
+        self._dispatcher = dispatcher(layer.global_num_experts)
+        self.sizes = replace(
+            ExchangeSizes.of(config, current_device().chip()),
+            local_experts=-(-layer.global_num_experts // layer.moe_config.ep_size),
+            # Slots need ids in ranges. vLLM gives up any other placement under DP and PCP.
+            whole_experts=layer.moe_config.use_ep and self._local_ids is None,
+            int8=self._method.rounds_rows,
+            most_dispatched=self._dispatcher.most_tokens if self._dispatcher else 0,
+        )
+        self.ways_taken: Counter[str] = Counter()  # by eager steps and captures
         self._overlaps = (
             current_device().chip() is not None
             and settings_of(config).multistream_overlap_shared_expert is not False
@@ -51,11 +80,18 @@ class MoEBlock(MoERunner):
         self._routed_scale, self._shared_scale = (1.0, 1 / factor) if shrinks else (factor, 1.0)
 
         self.pool: Pool | None = None  # set while the input has the tokens of all holders
+        self.to_physical: Callable[[Tensor, slice, int], Tensor] | None = None
 
     @property
     def shared_mlp(self) -> DeepseekV2MLP | None:
         shared = self.shared_experts
         return None if shared is None else cast(DeepseekV2MLP, shared._layer)
+
+    def way_of_step(self, own_tokens: int) -> Way:
+        return choose_way(self.sizes, busiest_holders_tokens(own_tokens))
+
+    def pool_of_step(self, own_tokens: int) -> Pool | None:
+        return Pool.of_step(own_tokens) if self.way_of_step(own_tokens) is Way.POOLED else None
 
     def forward(
         self,
@@ -64,39 +100,162 @@ class MoEBlock(MoERunner):
         input_ids: Tensor | None = None,
         shared_experts_input: Tensor | None = None,
     ) -> Tensor:
-        layer, combine = self.routed_experts, self._ops[COMBINE_EXPERTS]
-        assert self.gate is not None
-        rows = cast(RoutedExpertsMethod, layer.quant_method).rows_of(hidden_states)
+        """Every rank of the TP group has all of the holder's tokens, and gets all their results."""
+        x, tp = hidden_states, get_tp_group()
+        way = self._begin(len(x))
+        if way not in _SENDING:
+            total = self._everywhere(x, self._method.rows_of(x))
+            return (tp if self.pool is None else get_ep_group()).all_reduce(total)
+
+        rows = None if way is Way.DISPATCHED else self._method.rows_of(x)
+        wait_for_shared = run_aside(lambda: self._shared(x, rows), x.device, self._overlaps)
+        if tp.world_size == 1:
+            return self._send(way, x, rows, len(x), wait_for_shared)
+        own = _own_tokens(len(x))
+        routed = self._send(way, x[own], _rows_at(rows, own), len(x), lambda: None)
+        if (total := wait_for_shared()) is None:
+            total = torch.zeros_like(x)
+        total[own].add_(routed)
+        return tp.all_reduce(total)
+
+    def on_share(self, x: Tensor, tokens: int, shared: SharedExpert, aside: bool = True) -> Tensor:
+        """The results of this rank's equal share x of the holder's `tokens`, with padding last.
+
+        `shared` gives the whole shared expert's result, on the second stream if `aside`. A way
+        that gathers the tokens runs this rank's slice of that expert in its place.
+        """
+        self.pool = None
+        way = self._begin(tokens)
+        if way not in _SENDING:
+            return get_tp_group().reduce_scatter(self._everywhere_from_shares(x, tokens), dim=0)
+
+        rows = self._method.rows_of(x)
         wait_for_shared = run_aside(
-            lambda: self._shared(hidden_states, rows), hidden_states.device, self._overlaps
+            lambda: self._scaled(shared(x, rows)), x.device, self._overlaps and aside
         )
-        logits, bias = self.gate(hidden_states)[0], cast(Tensor, layer.e_score_correction_bias)
+        own = _own_tokens(tokens)
+        if (real := slice(own.stop - own.start)).stop == len(x):
+            return self._send(way, x, rows, tokens, wait_for_shared)
+        routed = self._send(way, x[real], _rows_at(rows, real), tokens, lambda: None)
+        if (total := wait_for_shared()) is None:
+            total = torch.zeros_like(x)
+        total[real].add_(routed)
+        return total
+
+    @property
+    def _method(self) -> RoutedExpertsMethod:
+        return cast(RoutedExpertsMethod, self.routed_experts.quant_method)
+
+    def _begin(self, tokens: int) -> Way:
+        way = Way.POOLED if self.pool is not None else self.way_of_step(tokens)
+        self.ways_taken[way.value] += 1
+        return way
+
+    def _route(self, x: Tensor, counted: slice, first: int) -> tuple[Tensor, Tensor]:
+        """The `counted` rows of x are this rank's part of the holder's tokens, from `first` on."""
+        assert self.gate is not None
+        logits, bias = self.gate(x)[0], cast(Tensor, self.routed_experts.e_score_correction_bias)
         weights, experts = self._ops[ROUTE_EXPERTS](logits, bias, self._routing, self._routed_scale)
+        if self.to_physical is not None:
+            experts = self.to_physical(experts, counted, first)
+        return weights, experts
 
+    def _everywhere(
+        self, x: Tensor, rows: Tensor | Int8Rows, routes: tuple[Tensor, Tensor] | None = None
+    ) -> Tensor:
+        """This rank's part of the results, in a way that brings every token to every rank."""
+        wait_for_shared = run_aside(lambda: self._shared(x, rows), x.device, self._overlaps)
+        if routes is None:
+            holders = slice(0, len(x)) if self.pool is None else self.pool.own
+            own = _own_tokens(holders.stop - holders.start)
+            counted = slice(holders.start + own.start, holders.start + own.stop)
+            routes = self._route(x, counted, own.start)
+        (weights, experts), combine = routes, self._ops[COMBINE_EXPERTS]
         if self.pool is not None or not holder_groups():
-            total = combine(self._routed(rows, experts), weights, wait_for_shared())
-            return (get_tp_group() if self.pool is None else get_ep_group()).all_reduce(total)
+            return combine(self._routed(rows, experts), weights, wait_for_shared())
 
+        tokens = len(experts)
         gathered, weights, experts = self._gather(rows, weights, experts)
-        total = combine(self._routed(gathered, experts), weights, None)
-        total = scatter_sums(total, len(hidden_states))
+        total = scatter_sums(combine(self._routed(gathered, experts), weights, None), tokens)
         if (shared := wait_for_shared()) is not None:
             total += shared
-        return get_tp_group().all_reduce(total)
+        return total
 
-    def _shared(self, x: Tensor, rows: Tensor | Int8Rows) -> Tensor | None:
+    def _everywhere_from_shares(self, x: Tensor, tokens: int) -> Tensor:
+        """With a row for the padding of every share."""
+        tp, mlp, own = get_tp_group(), self.shared_mlp, _own_tokens(tokens)
+        padded = len(x) * tp.world_size
+        # Other holders expect no more rows than the busiest has tokens.
+        kept = slice(tokens if holder_groups() else padded)
+
+        def whole(share: Tensor) -> Tensor:
+            return tp.all_gather(share, dim=0)[kept]
+
+        if self._method.rounds_rows and (mlp is None or takes_token_scales(mlp.gate_up_proj)):
+            weights, experts = self._route(x, slice(0, own.stop - own.start), own.start)
+            rows = Int8Rows(*map(whole, cast(Iterable[Tensor], self._method.rows_of(x))))
+            total = self._everywhere(x, rows, (whole(weights), whole(experts)))
+        else:
+            x = whole(x)
+            total = self._everywhere(x, self._method.rows_of(x), self._route(x, own, own.start))
+        return F.pad(total, (0, 0, 0, padded - len(total))) if len(total) < padded else total
+
+    def _send(
+        self,
+        way: Way,
+        x: Tensor,
+        rows: Tensor | Int8Rows | None,
+        tokens: int,
+        shared: Callable[[], Tensor | None],
+    ) -> Tensor:
+        """The whole results of x, this rank's part of the holder's `tokens`."""
+        busiest = busiest_holders_tokens(tokens)
+        if len(x):
+            weights, slots = self._route(x, slice(0, len(x)), _own_tokens(tokens).start)
+            if self._slots is not None:
+                slots = self._slots.index_select(0, slots.view(-1)).view_as(slots)
+        else:
+            weights = x.new_empty(0, self.sizes.top_k, dtype=torch.float32)
+            slots = x.new_empty(0, self.sizes.top_k, dtype=torch.int32)
+
+        # Only the memory profile runs without attention.
+        profiles = get_forward_context().attn_metadata is None
+        if profiles:
+            x.new_empty(smaller_steps_bytes(self.sizes, busiest), dtype=torch.int8)
+        if way is Way.DISPATCHED:
+            assert self._dispatcher is not None
+            most, int8 = self.sizes.share(busiest), self.sizes.int8
+            return self._dispatcher.run(x, slots, weights, most, int8, self._run_sorted, shared)
+        assert rows is not None
+        dtype, here = self.moe_config.in_dtype, self.routed_experts.local_num_experts
+        all_to_all = AllToAll(self._ops, self.sizes, dtype, here, self._run_sorted)
+        if profiles:
+            all_to_all.rehearse(rows, busiest)
+            shared()
+            return torch.zeros_like(x)
+        return all_to_all(rows, slots, weights, busiest, shared)
+
+    def _run_sorted(self, rows: Tensor | Int8Rows, counts: Tensor) -> Tensor:
+        layer = self.routed_experts
+        return self._method.run(layer, rows, Loads(counts), Held(0, len(counts))).rows
+
+    def _shared(self, x: Tensor, rows: Tensor | Int8Rows | None) -> Tensor | None:
         """Each holder has the whole shared expert, so in a pool only one of them runs it."""
         mlp = self.shared_mlp
         if mlp is None or (self.pool is not None and not self.pool.is_first_holder):
             return None
-        out = mlp(rows if takes_token_scales(mlp.gate_up_proj) else x)
-        return out if self._shared_scale == 1 else out.mul_(self._shared_scale)
+        takes_rows = rows is not None and takes_token_scales(mlp.gate_up_proj)
+        return self._scaled(mlp(rows if takes_rows else x))
+
+    def _scaled(self, shared: Tensor | None) -> Tensor | None:
+        if shared is None or self._shared_scale == 1:
+            return shared
+        return shared.mul_(self._shared_scale)
 
     def _routed(self, rows: Tensor | Int8Rows, experts: Tensor) -> ExpertRows:
         if self._local_ids is not None:
             experts = self._local_ids.index_select(0, experts.view(-1)).view_as(experts)
-        layer = self.routed_experts
-        return cast(RoutedExpertsMethod, layer.quant_method).run(layer, rows, experts, self._held)
+        return self._method.run(self.routed_experts, rows, experts, self._held)
 
     def _gather(
         self, rows: Tensor | Int8Rows, weights: Tensor, experts: Tensor
@@ -109,6 +268,29 @@ class MoEBlock(MoERunner):
         fields = rows.values, rows.scales.unsqueeze(1), weights, experts
         values, scales, weights, experts = gather(fields, nobodys)
         return Int8Rows(values, scales.squeeze(1)), weights, experts
+
+
+def _own_tokens(tokens: int) -> slice:
+    """This rank's part of its holder's tokens. The last ranks may have fewer, or none."""
+    tp = get_tp_group()
+    share = -(-tokens // tp.world_size)
+    return slice(*(min(rank * share, tokens) for rank in (tp.rank_in_group, tp.rank_in_group + 1)))
+
+
+def _rows_at(rows: Tensor | Int8Rows | None, part: slice) -> Tensor | Int8Rows | None:
+    if isinstance(rows, Int8Rows):
+        return Int8Rows(rows.values[part], cast(Tensor, rows.scales)[part])
+    return None if rows is None else rows[part]
+
+
+def _slots_of_experts(layer: RoutedExperts) -> Tensor | None:
+    """The slot of each expert, as `all_to_all.py` numbers them. None if that is its id."""
+    total, ranks = layer.global_num_experts, layer.moe_config.ep_size
+    each, left_over = divmod(total, ranks)
+    if not left_over:
+        return None
+    table = [r * (each + 1) + at for r in range(ranks) for at in range(each + (r < left_over))]
+    return torch.tensor(table, dtype=torch.int32)
 
 
 def _held_experts(layer: RoutedExperts) -> tuple[Held, Tensor | None]:

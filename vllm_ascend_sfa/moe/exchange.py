@@ -1,8 +1,7 @@
-"""Bringing tokens to the ranks that hold their experts, and the results back.
+"""The two ways that bring every token to every rank. `ways.py` says what a holder is.
 
-A holder is a TP group with tokens of its own: there is one for each DP engine and PCP rank. All
-holders' ranks share the experts. A large step gathers its tokens and scatters the sums. A small
-one is pooled, which takes fewer collectives and more bytes.
+One gathers the holders' tokens and scatters the sums. The other pools them, which takes fewer
+collectives and more bytes.
 """
 
 from collections.abc import Sequence
@@ -22,9 +21,7 @@ from vllm.distributed.parallel_state import (
 )
 from vllm.forward_context import get_forward_context
 
-# Of all holders together. By estimate, the extra bytes of twice as many cost what the saved
-# collectives do, and links between machines are slower than that estimate's.
-MOST_POOLED_TOKENS = 64
+from vllm_ascend_sfa.moe.ways import MOST_POOLED_TOKENS
 
 
 class DPTokenCounts(NamedTuple):
@@ -46,8 +43,8 @@ def holder_groups() -> list[GroupCoordinator]:
     return [group for group in (get_pcp_group(), get_dp_group()) if group.world_size > 1]
 
 
-def _rows_for_each_holder(own_tokens: int) -> int:
-    """What the busiest holder has, since collectives need equal sizes. PCP ranks have as many."""
+def busiest_holders_tokens(own_tokens: int) -> int:
+    """The same on every rank. PCP ranks all have as many."""
     if get_dp_group().world_size == 1:
         return own_tokens
     return cast(DPTokenCounts, get_forward_context().dp_metadata).most
@@ -60,7 +57,7 @@ def gather(fields: Sequence[Tensor], padding: int) -> list[Tensor]:
     """
     words = [field.view(torch.int32) for field in fields]
     message = torch.cat(words, 1)
-    if missing := _rows_for_each_holder(len(message)) - len(message):
+    if missing := busiest_holders_tokens(len(message)) - len(message):
         message = F.pad(message, (0, 0, 0, missing), value=padding)
     for group in holder_groups():
         message = group.all_gather(message, dim=0)
@@ -86,15 +83,11 @@ class Pool(NamedTuple):
     is_first_holder: bool
 
     @classmethod
-    def of_step(cls, own_tokens: int) -> Self | None:
-        """The same answer on every rank. Without TP, gathering takes two collectives too."""
+    def of_step(cls, own_tokens: int) -> Self:
         ranks, tp = get_ep_group(), get_tp_group().world_size
-        if tp in (1, ranks.world_size):
-            return None
-        each, holder = _rows_for_each_holder(own_tokens), ranks.rank_in_group // tp
-        if (rows := each * ranks.world_size // tp) > MOST_POOLED_TOKENS:
-            return None
-        return cls(slice(holder * each, holder * each + own_tokens), rows, holder == 0)
+        each, holder = busiest_holders_tokens(own_tokens), ranks.rank_in_group // tp
+        own = slice(holder * each, holder * each + own_tokens)
+        return cls(own, each * ranks.world_size // tp, holder == 0)
 
     def spread(self, partial: Tensor, residual: Tensor) -> tuple[Tensor, ...]:
         """From a TP rank's share of the attention's result, all holders' results and residuals.

@@ -22,6 +22,10 @@ def note_idle_hints(config: VllmConfig, chip: str | None) -> None:
             add_notice(config, "multistream_overlap_shared_expert has no effect on a CPU.")
         elif not model_spec(config).shared_experts:
             add_notice(config, "multistream_overlap_shared_expert: the model has no shared expert.")
+    parallel = config.parallel_config
+    holders = parallel.data_parallel_size * parallel.prefill_context_parallel_size
+    if settings.expert_exchange and not (parallel.enable_expert_parallel and holders > 1):
+        add_notice(config, "expert_exchange has an effect only with EP, under DP or PCP.")
     if settings.weight_nz_mode:
         for exception in _outside_nz(config, chip):
             add_notice(config, f"weight_nz_mode{exception}.")

@@ -9,11 +9,13 @@ from vllm.model_executor.layers.fused_moe.unquantized_fused_moe_method import (
 
 from vllm_ascend_sfa.operators import operators_for
 from vllm_ascend_sfa.ops.experts import RUN_EXPERTS
-from vllm_ascend_sfa.ops.experts.operands import ExpertRows, Held
+from vllm_ascend_sfa.ops.experts.operands import ExpertRows, Held, Loads
 from vllm_ascend_sfa.ops.linear.operands import Int8Rows
 
 
 class RoutedExpertsMethod(UnquantizedFusedMoEMethod):
+    rounds_rows = False
+
     def __init__(self, moe: FusedMoEConfig) -> None:
         super().__init__(moe)
         self._ops = operators_for(get_current_vllm_config())
@@ -27,7 +29,7 @@ class RoutedExpertsMethod(UnquantizedFusedMoEMethod):
         return x
 
     def run(
-        self, layer: RoutedExperts, rows: Tensor | Int8Rows, experts: Tensor, held: Held
+        self, layer: RoutedExperts, rows: Tensor | Int8Rows, experts: Tensor | Loads, held: Held
     ) -> ExpertRows:
         assert isinstance(rows, Tensor)
         return self._ops[RUN_EXPERTS](rows, experts, held, *_stacks(layer))

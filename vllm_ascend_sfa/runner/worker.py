@@ -21,6 +21,7 @@ from vllm_ascend_sfa.dispatching import connect_dispatcher
 from vllm_ascend_sfa.indexer.layer import IndexerLayer
 from vllm_ascend_sfa.layers import register_layers
 from vllm_ascend_sfa.log import logger
+from vllm_ascend_sfa.moe.ways import uses_ep_group
 from vllm_ascend_sfa.operators import agree_on_operators, fallbacks, operators_for
 from vllm_ascend_sfa.runner.memory import (
     MemoryProfile,
@@ -82,7 +83,8 @@ class AscendSFAWorker(Worker):
         freeze_gc_heap()
         self._init_workspace_and_model_runner()
         pipeline = self.model_runner.pp_handler
-        connect_groups(self.device, pipeline.broadcast_group if pipeline else None)
+        token_group = pipeline.broadcast_group if pipeline else None
+        connect_groups(self.device, token_group, uses_ep_group(self.vllm_config, device.chip()))
         agree_on_operators(self.vllm_config)
         connect_dispatcher(self.vllm_config)
         use_step_operators(operators_for(self.vllm_config))

@@ -29,7 +29,7 @@ def test_a_cpu_gets_portable_operators_quietly_and_without_torch_npu(monkeypatch
 
 def test_the_formats_use_every_operator_between_them():
     any_weights = replace(SMALL, weight_operators=frozenset(OPERATORS), dispatched_tokens=8)
-    layers = any_weights, FLOAT_CACHES, replace(SMALL, dcp_heads=None, dcp_size=1)
+    layers = any_weights, FLOAT_CACHES, replace(SMALL, dcp_heads=None, dcp_size=1, ep_size=2)
     assert {each.name for shapes in layers for each in used_operators(shapes)} == OPERATORS.keys()
 
 

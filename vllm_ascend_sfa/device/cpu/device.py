@@ -24,6 +24,9 @@ def _do_nothing(*args: object, **kwargs: object) -> None:
 class _Event:
     __init__ = record = wait = synchronize = _do_nothing
 
+    def query(self) -> bool:
+        return True
+
 
 class _Stream:
     __init__ = wait_stream = wait_event = synchronize = _do_nothing

@@ -5,7 +5,13 @@ from torch import Tensor
 
 from vllm_ascend_sfa.ops.contract import expect
 from vllm_ascend_sfa.ops.experts import cases, limits, portable, vendor
-from vllm_ascend_sfa.ops.experts.operands import ExpertRows, Held, Int4Weights, down_scale_dtype
+from vllm_ascend_sfa.ops.experts.operands import (
+    ExpertRows,
+    Held,
+    Int4Weights,
+    Loads,
+    down_scale_dtype,
+)
 from vllm_ascend_sfa.ops.limits import sixteen_bits
 from vllm_ascend_sfa.ops.linear import expect_token_scales, for_weights, int8_in_nz
 from vllm_ascend_sfa.ops.linear.operands import Int8Rows, Int8Weights, in_nz, in_rows
@@ -23,13 +29,28 @@ def _route_experts(logits: Tensor, bias: Tensor, routing: Routing, scale: float)
     expect("bias", bias, logits.shape[1], dtype=torch.float32)
 
 
-def _expect_choices(x: Tensor, experts: Tensor, held: Held, count: int) -> None:
-    expect("experts", experts, len(x), experts.shape[-1], dtype=torch.int32)
+def _expect_choices(x: Tensor, experts: Tensor | Loads, held: Held, count: int) -> None:
+    if isinstance(experts, Loads):
+        expect("counts", experts.counts, count, dtype=torch.int64)
+    else:
+        expect("experts", experts, len(x), experts.shape[-1], dtype=torch.int32)
     if not 0 <= held.first <= held.num_ids - count:
         raise ValueError(f"{count} experts do not fit {held}")
 
 
-def _run_experts(x: Tensor, experts: Tensor, held: Held, gate_up: Tensor, down: Tensor) -> None:
+def _sort_choices(ids: Tensor, held: Held, count: int, rows: int) -> None:
+    """Order those of `ids` [T, top_k] that are among the `count` held ones. They are `rows` in all.
+
+    Choices of one id keep their order.
+    """
+    _expect_choices(ids, ids, held, count)
+    if not 0 < rows <= ids.numel():
+        raise ValueError(f"{ids.numel()} choices cannot fill {rows} rows")
+
+
+def _run_experts(
+    x: Tensor, experts: Tensor | Loads, held: Held, gate_up: Tensor, down: Tensor
+) -> None:
     """Put each row of x [T, H] through those of its SwiGLU `experts` [T, top_k] that are held.
 
     gate_up is [E, 2 * I, H] and down is [E, H, I].
@@ -42,7 +63,7 @@ def _run_experts(x: Tensor, experts: Tensor, held: Held, gate_up: Tensor, down: 
 
 def _run_experts_w8a8(
     x: Int8Rows,
-    experts: Tensor,
+    experts: Tensor | Loads,
     held: Held,
     gate_up: Int8Weights,
     down: Int8Weights,
@@ -52,7 +73,7 @@ def _run_experts_w8a8(
     count, inner, hidden = down.values.shape
     _expect_choices(x.values, experts, held, count)
     expect_token_scales(x)
-    expect("x", x.values, len(experts), hidden, dtype=torch.int8)
+    expect("x", x.values, len(x.values), hidden, dtype=torch.int8)
     expect("gate_up", gate_up.values, count, hidden, 2 * inner, dtype=torch.int8)
     expect("gate_up.scales", gate_up.scales, count, 2 * inner, dtype=torch.float32)
     expect("down.scales", down.scales, count, hidden, dtype=down_scale_dtype(dtype))
@@ -60,7 +81,7 @@ def _run_experts_w8a8(
 
 def _run_experts_w4a8(
     x: Int8Rows,
-    experts: Tensor,
+    experts: Tensor | Loads,
     held: Held,
     gate_up: Int4Weights,
     down: Int4Weights,
@@ -102,6 +123,13 @@ ROUTE_EXPERTS = Operator(
     _route_experts,
     (Vendor(vendor.route_experts, limits=[limits.gating]), Portable(portable.route_experts)),
     cases.route_experts,
+)
+SORT_CHOICES = Operator(
+    "sort_choices",
+    _sort_choices,
+    (Vendor(vendor.sort_choices, limits=[limits.grouped]), Portable(portable.sort_choices)),
+    cases.sort_choices,
+    used=lambda shapes: shapes.ep_size > 1,
 )
 RUN_EXPERTS = Operator(
     "run_experts",
@@ -178,4 +206,11 @@ COMBINE_EXPERTS = Operator(
     ),
     cases.combine_experts,
 )
-OPERATORS = ROUTE_EXPERTS, RUN_EXPERTS, RUN_EXPERTS_W8A8, RUN_EXPERTS_W4A8, COMBINE_EXPERTS
+OPERATORS = (
+    ROUTE_EXPERTS,
+    SORT_CHOICES,
+    RUN_EXPERTS,
+    RUN_EXPERTS_W8A8,
+    RUN_EXPERTS_W4A8,
+    COMBINE_EXPERTS,
+)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from vllm_ascend_sfa.ops.cases import FP32_ERROR, HALF_ERROR, TOKENS, Inputs, ProbeCase
+from vllm_ascend_sfa.ops.cases import EXACT, FP32_ERROR, HALF_ERROR, TOKENS, Inputs, ProbeCase
 from vllm_ascend_sfa.ops.experts.operands import (
     ExpertRows,
     Held,
@@ -29,6 +29,13 @@ def route_experts(inputs: Inputs) -> list[ProbeCase]:
 
     arguments = logits, bias, inputs.shapes.routing, 2.5
     return [ProbeCase(arguments, (FP32_ERROR,), weight_of_each_expert)]
+
+
+def sort_choices(inputs: Inputs) -> list[ProbeCase]:
+    count, (ids, held) = _sizes(inputs)[0], _choices(inputs)
+    on_host = ids.cpu()
+    rows = int(((held.first <= on_host) & (on_host < held.first + count)).sum())
+    return [ProbeCase((ids, held, count, rows), (EXACT,) * 3)]
 
 
 def run_experts(inputs: Inputs) -> list[ProbeCase]:

@@ -16,6 +16,23 @@ class Held(NamedTuple):
     num_ids: int
 
 
+class Loads(NamedTuple):
+    """Takes the place of the ids of rows that are already sorted by expert, one for each choice.
+
+    Their results keep that order, and `row_of_choice` is empty.
+    """
+
+    counts: Tensor  # int64 [E]; the rows after their sum may hold anything
+
+
+class SortedChoices(NamedTuple):
+    """A row for each choice that is held, in the order of their ids."""
+
+    tokens: Tensor  # int32: the token of each row
+    counts: Tensor  # int64: the rows of each id
+    row_of_choice: Tensor  # int32 [T * top_k], or -1 for an id that is not held
+
+
 class ExpertRows(NamedTuple):
     """Each choice's result, before its weight. A choice is one expert of one token."""
 

@@ -15,6 +15,8 @@ from vllm_ascend_sfa.ops.experts.operands import (
     ExpertRows,
     Held,
     Int4Weights,
+    Loads,
+    SortedChoices,
     scales_from_bits,
     unpack_int4,
 )
@@ -44,20 +46,30 @@ def route_experts(
     return weights.mul_(scale), experts.int()
 
 
+def sort_choices(ids: Tensor, held: Held, count: int, rows: int) -> SortedChoices:
+    local = ids.flatten() - held.first
+    local.masked_fill_((local < 0) | (local >= count), -1)
+    places, _ = _place_in_tiles(local, count, 1)
+    choices = torch.arange(len(local), dtype=torch.int32, device=ids.device)
+    tokens = choices.new_zeros(len(local) + 1).scatter_(0, places, choices // ids.shape[1])
+    counts = local.new_zeros(count + 1).scatter_add_(0, local + 1, torch.ones_like(local))
+    return SortedChoices(tokens[:rows], counts[1:].long(), places.masked_fill_(local < 0, -1))
+
+
 def run_experts(
-    x: Tensor, experts: Tensor, held: Held, gate_up: Tensor, down: Tensor
+    x: Tensor, experts: Tensor | Loads, held: Held, gate_up: Tensor, down: Tensor
 ) -> ExpertRows:
     def mlp(tokens: Tensor, chosen: Tensor) -> Tensor:
         inner = swiglu(bmm(_pick(x, tokens), gate_up.index_select(0, chosen).mT))
         return bmm(inner, down.index_select(0, chosen).mT)
 
-    count, width, hidden = gate_up.shape
-    return _in_tiles(experts, held, count, width, hidden, x.dtype, mlp)
+    count, width, _ = gate_up.shape
+    return _in_tiles(experts, held, count, width, x, x.dtype, mlp)
 
 
 def run_experts_w8a8(
     x: Int8Rows,
-    experts: Tensor,
+    experts: Tensor | Loads,
     held: Held,
     gate_up: Int8Weights,
     down: Int8Weights,
@@ -72,7 +84,7 @@ def run_experts_w8a8(
 
 def run_experts_w4a8(
     x: Int8Rows,
-    experts: Tensor,
+    experts: Tensor | Loads,
     held: Held,
     gate_up: Int4Weights,
     down: Int4Weights,
@@ -87,6 +99,17 @@ def run_experts_w4a8(
 
 def combine_experts(results: ExpertRows, weights: Tensor, shared: Tensor | None) -> Tensor:
     rows, row_of_choice = results
+    (tokens, top_k), hidden = weights.shape, rows.shape[1]
+    if tokens > (step := max(tile_elements(rows.device) // (top_k * hidden), 1)):
+        totals = rows.new_empty(tokens, hidden)
+        for start in range(0, tokens, step):
+            part, choices = slice(start, start + step), slice(start * top_k, (start + step) * top_k)
+            totals[part] = combine_experts(
+                ExpertRows(rows, row_of_choice[choices]),
+                weights[part],
+                None if shared is None else shared[part],
+            )
+        return totals
     chosen = rows.index_select(0, row_of_choice.clamp(min=0))
     chosen.masked_fill_((row_of_choice < 0).unsqueeze(1), 0.0)
     total = (chosen.unflatten(0, weights.shape) * weights.unsqueeze(-1)).sum(1)
@@ -95,7 +118,7 @@ def combine_experts(results: ExpertRows, weights: Tensor, shared: Tensor | None)
 
 def _on_int8_rows(
     x: Int8Rows,
-    experts: Tensor,
+    experts: Tensor | Loads,
     held: Held,
     gate_up: Stack,
     down: Stack,
@@ -109,7 +132,7 @@ def _on_int8_rows(
         return linear_w8a8(quantise_tokens(inner), matrices(down, chosen), dtype)
 
     count, width = gate_up.scales.shape
-    return _in_tiles(experts, held, count, width, x.values.shape[1], dtype, mlp)
+    return _in_tiles(experts, held, count, width, x.values, dtype, mlp)
 
 
 def _pick(by_token: Tensor, tokens: Tensor) -> Tensor:
@@ -117,16 +140,20 @@ def _pick(by_token: Tensor, tokens: Tensor) -> Tensor:
 
 
 def _in_tiles(
-    experts: Tensor,
+    experts: Tensor | Loads,
     held: Held,
     count: int,
     width: int,
-    hidden: int,
+    x: Tensor,
     dtype: torch.dtype,
     mlp: Callable[[Tensor, Tensor], Tensor],
 ) -> ExpertRows:
     """`mlp` gets the tokens [n, rows] and the experts [n] of some tiles, and gives [n, rows, H]."""
-    local = experts.flatten() - held.first
+    if isinstance(experts, Loads):
+        ids = segment_of_indices(experts.counts.int().cumsum(0, dtype=torch.int32), len(x))
+        results = _in_tiles(ids.unsqueeze(1), Held(0, count + 1), count, width, x, dtype, mlp).rows
+        return ExpertRows(results, ids[:0])
+    local, hidden = experts.flatten() - held.first, x.shape[1]
     local.masked_fill_(local >= count, -1)
     # Each expert wastes less than a tile, so a quarter of the mean load bounds the waste to 25%.
     tile_rows = max(experts.numel() // (4 * count), 1)

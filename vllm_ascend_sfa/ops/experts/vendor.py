@@ -4,11 +4,12 @@ Buffers have a row for every choice, but the operators stop after those of this 
 """
 
 from collections.abc import Callable
+from typing import cast
 
 import torch
 from torch import Tensor
 
-from vllm_ascend_sfa.ops.experts.operands import ExpertRows, Held, Int4Weights
+from vllm_ascend_sfa.ops.experts.operands import ExpertRows, Held, Int4Weights, Loads, SortedChoices
 from vllm_ascend_sfa.ops.linear.operands import Int8Rows, Int8Weights
 from vllm_ascend_sfa.ops.linear.vendor import PER_TOKEN, quantise_tokens
 from vllm_ascend_sfa.ops.shapes import Routing
@@ -45,8 +46,15 @@ def route_experts(
     return (weights if routing.renormalise else scores.gather(1, experts.long()) * scale), experts
 
 
+def sort_choices(ids: Tensor, held: Held, count: int, rows: int) -> SortedChoices:
+    """It sorts the tokens' numbers, since not every CANN can keep its result to the held rows."""
+    numbers = torch.arange(len(ids), dtype=torch.float32, device=ids.device).unsqueeze(1)
+    tokens, row_of_choice, counts, _ = _sort(numbers, None, ids, held, count)
+    return SortedChoices(tokens[:rows, 0].int(), counts, row_of_choice)
+
+
 def run_experts(
-    x: Tensor, experts: Tensor, held: Held, gate_up: Tensor, down: Tensor
+    x: Tensor, experts: Tensor | Loads, held: Held, gate_up: Tensor, down: Tensor
 ) -> ExpertRows:
     def mlp(rows: Tensor, _: Tensor, counts: Tensor) -> Tensor:
         # Unlike npu_swiglu, this one takes the counts.
@@ -65,7 +73,7 @@ def run_experts(
 
 def run_experts_w8a8(
     x: Int8Rows,
-    experts: Tensor,
+    experts: Tensor | Loads,
     held: Held,
     gate_up: Int8Weights,
     down: Int8Weights,
@@ -82,7 +90,7 @@ def run_experts_w8a8(
 
 def run_experts_w8a8_unfused(
     x: Int8Rows,
-    experts: Tensor,
+    experts: Tensor | Loads,
     held: Held,
     gate_up: Int8Weights,
     down: Int8Weights,
@@ -104,7 +112,7 @@ def run_experts_w8a8_unfused(
 
 def run_experts_w4a8(
     x: Int8Rows,
-    experts: Tensor,
+    experts: Tensor | Loads,
     held: Held,
     gate_up: Int4Weights,
     down: Int4Weights,
@@ -127,7 +135,7 @@ def run_experts_w4a8(
 
 def run_experts_w4a8_unfused(
     x: Int8Rows,
-    experts: Tensor,
+    experts: Tensor | Loads,
     held: Held,
     gate_up: Int4Weights,
     down: Int4Weights,
@@ -168,20 +176,30 @@ def combine_experts_in_one_dtype(
 def _by_expert(
     x: Tensor,
     scales: Tensor | None,
-    experts: Tensor,
+    experts: Tensor | Loads,
     held: Held,
     count: int,
     dtype: torch.dtype,
     mlp: Callable[[Tensor, Tensor, Tensor], Tensor],
 ) -> ExpertRows:
     """`mlp` gets the rows sorted by expert, their scales, and each expert's number of rows."""
+    if isinstance(experts, Loads):
+        no_choices = x.new_empty(0, dtype=torch.int32)
+        return ExpertRows(mlp(x, cast(Tensor, scales), experts.counts), no_choices)
     if not x.numel():
         return ExpertRows(x.to(dtype), experts.flatten())
-    rows, row_of_choice, counts, row_scales = torch.ops.npu.npu_moe_init_routing_v2(
+    rows, row_of_choice, counts, scales = _sort(x, scales, experts, held, count)
+    return ExpertRows(mlp(rows, scales, counts), row_of_choice)
+
+
+def _sort(
+    x: Tensor, scales: Tensor | None, ids: Tensor, held: Held, count: int
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    return torch.ops.npu.npu_moe_init_routing_v2(
         x,
-        experts,
+        ids,
         scale=scales,
-        active_num=experts.numel(),
+        active_num=ids.numel(),
         expert_num=held.num_ids,
         expert_tokens_num_type=_COUNTS,
         expert_tokens_num_flag=True,
@@ -189,7 +207,6 @@ def _by_expert(
         active_expert_range=[held.first, held.first + count],
         row_idx_type=_ROW_OF_EACH_CHOICE,
     )
-    return ExpertRows(mlp(rows, row_scales, counts), row_of_choice)
 
 
 def _int8_product(rows: Int8Rows, stack: Int8Weights, counts: Tensor, dtype: torch.dtype) -> Tensor:
