@@ -47,7 +47,7 @@ _COLUMNS: dict[str, Callable[[Row], str]] = {
     "Host reads": _if_counted("host_reads"),
     "Cache rows / pick": _if_counted("rows_per_pick"),
     "Gathers / shared block": _if_counted("gathers_per_shared_block"),
-    "Expert rows / routed": lambda row: f"{row['expert_rows'] / row['routed_rows']:.1f}",
+    "Expert rows / routed here": lambda row: f"{row['expert_rows'] / row['rows_routed_here']:.1f}",
     "Most rows at once": lambda row: f"{row['most_expert_rows']:,}",
     "Peak MiB": lambda row: f"{row['peak_bytes'] / 2**20:,.0f}",
 }

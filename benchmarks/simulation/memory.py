@@ -3,6 +3,9 @@
 import torch
 from torch import Tensor
 
+# Under --no-values, the most elements of a tensor that the dry NPU still computes.
+SMALL = 1 << 16
+
 
 def on_host(tensor: Tensor) -> Tensor:
     if tensor.is_cpu:

@@ -11,11 +11,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from benchmarks.simulation.memory import on_host
+from benchmarks.simulation.memory import SMALL, on_host
 from benchmarks.simulation.tally import tally
-
-# Sizes and counts are answered. Rows of tokens are larger, or floats, and have no values here.
-_MOST_ANSWERED = 1 << 16
 
 
 class _Done(dist.Work):
@@ -59,6 +56,8 @@ class Peers(dist.ProcessGroup):
         if sum(sent) != len(rows) or (received and sum(received) != len(out)):
             raise ValueError("The sizes of an all-to-all do not add up to its tensors")
         kept = rows.split(list(sent))[self.rank()]
+        if received and received[self.rank()] != len(kept):
+            raise ValueError("A rank expects other rows from itself than it sends")
         if len(out) == len(kept) * self.size():
             _answer(out, kept)
         return self._sent("all_to_all", rows, rows.nbytes - kept.nbytes)
@@ -88,7 +87,8 @@ class Peers(dist.ProcessGroup):
 
 
 def _answer(out: Tensor, from_each: Tensor) -> None:
-    is_counts = from_each.numel() <= _MOST_ANSWERED and not from_each.is_floating_point()
+    """Rows of tokens are large, or floats, and have no values here."""
+    is_counts = from_each.numel() <= SMALL and not from_each.is_floating_point()
     if from_each.numel() and (from_each.is_cpu or is_counts):
         on_host(out).view(-1, from_each.numel()).copy_(on_host(from_each).flatten())
 

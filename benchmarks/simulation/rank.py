@@ -102,20 +102,20 @@ class Rank:
         self._core.abort_requests(names)
 
     def row(self, load: Load) -> dict[str, Any]:
-        counts, model, parallel = (
-            self.run(load),
-            model_spec(self.config),
-            self.config.parallel_config,
-        )
-        routed_rows = load.tokens * model.experts_per_token // parallel.tensor_parallel_size
+        counts = self.run(load)
+        model, parallel = model_spec(self.config), self.config.parallel_config
+        ranks = parallel.world_size_across_dp
+        all_choices = parallel.data_parallel_size * load.tokens * model.experts_per_token
+        is_held = counts.choices < model.num_experts // ranks
         sent = Counter[str]()
         for message in counts.messages:
             sent[message.collective] += message.size
         row = load._asdict() | {
             "sent": dict(sent),
             "collectives": len(counts.messages),
-            "routed_rows": routed_rows,
-            "routed_bytes": routed_rows * model.hidden_size * (1 + 2),
+            # A rank's share of the choices: a row out in int8, and a result back in bf16.
+            "routed_bytes": all_choices // ranks * model.hidden_size * (1 + 2),
+            "rows_routed_here": all_choices * int(is_held.sum()) // is_held.numel(),
             "expert_rows": sum(counts.expert_rows),
             "most_expert_rows": max(counts.expert_rows),
             "host_reads": counts.host_reads,

@@ -16,6 +16,7 @@ class Message(NamedTuple):
 class LayerCounts:
     messages: list[Message] = field(default_factory=list)
     picked_rows: int = 0  # that the attention fetches from the cache
+    choices: torch.Tensor | None = None  # the experts of each token that this rank has routed
     expert_rows: list[int] = field(default_factory=list)  # in each buffer that the experts get
     host_reads: int = 0
     peak_bytes: int = 0  # of tensors, above those that were alive as the layer began
