@@ -1,0 +1,69 @@
+"""One layer's bytes and rows at 16 to 128 ranks, as `benchmarks/wide.py` counts them."""
+
+import json
+import math
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+SCRIPT = Path(__file__).parents[3] / "benchmarks/wide.py"
+TOP_K = 8
+
+
+@pytest.fixture(scope="module")
+def steps():
+    command = [sys.executable, SCRIPT, "--json"]
+    output = subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
+    rows = json.loads(output.splitlines()[-1])["rows"]
+    return {(row["layout"], row["phase"], row["routing"]): row for row in rows}
+
+
+def sent_per_routed_byte(step):
+    return sum(step["sent"].values()) / step["routed_bytes"]
+
+
+def test_a_prefill_at_dp8_tp4_sends_at_most_1_75_times_its_routed_rows(steps):
+    assert sent_per_routed_byte(steps["dp8_tp4", "prefill", "even"]) <= 1.75
+
+
+@pytest.mark.parametrize(("layout", "ranks"), [("dp32", 32), ("dp128", 128)])
+def test_a_decode_sends_its_routed_rows_and_at_most_a_tenth_more(steps, layout, ranks):
+    assert (ranks - 1) / ranks <= sent_per_routed_byte(steps[layout, "decode", "even"]) <= 1.1
+
+
+def test_a_prefill_sends_a_token_once_to_each_other_rank_that_holds_an_expert_of_it(steps):
+    apart, even = (steps["dp32", "prefill", routing] for routing in ("apart", "even"))
+    assert 31 / 32 <= sent_per_routed_byte(apart) <= 1
+    misses_a_rank = math.comb(256 - 256 // 32, TOP_K) / math.comb(256, TOP_K)
+    assert sent_per_routed_byte(even) == pytest.approx(31 * (1 - misses_a_rank) / TOP_K, rel=0.02)
+
+
+def test_a_tp_group_fetches_each_picked_row_once(steps):
+    assert steps["dp8_tp4", "prefill", "even"]["rows_per_pick"] == 1
+
+
+def test_a_block_that_prefills_share_is_gathered_once(steps):
+    step = steps["tp16_dcp16", "prefill", "even"]
+    assert (step["prompts"], step["gathers_per_shared_block"]) == (8, 1)
+
+
+@pytest.mark.parametrize("routing", ["even", "skewed", "same"])
+@pytest.mark.parametrize("layout", ["dp8_tp4", "dp32"])
+def test_a_prefills_experts_get_their_own_rows_and_no_others(steps, layout, routing):
+    step = steps[layout, "prefill", routing]
+    assert step["expert_rows"] == step["rows_routed_here"]
+
+
+@pytest.mark.parametrize("layout", ["dp8_tp4", "dp32"])
+def test_memory_stays_bounded_when_every_token_picks_the_same_experts(steps, layout):
+    even, same = (steps[layout, "prefill", routing] for routing in ("even", "same"))
+    assert same["expert_rows"] == 32 * even["expert_rows"]
+    assert same["most_expert_rows"] <= 1.5 * even["most_expert_rows"]
+    assert same["peak_bytes"] <= 1.5 * even["peak_bytes"]
+
+
+def test_the_host_reads_once_in_a_layer_that_has_an_uneven_exchange_and_else_never(steps):
+    for (layout, phase, _), step in steps.items():
+        assert step["host_reads"] == (phase == "prefill" and layout.startswith("dp"))
