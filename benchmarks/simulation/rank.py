@@ -45,9 +45,8 @@ class Worker(AscendSFAWorker):
 
     def load_model(self, **options: Any) -> None:
         super().load_model(**options)
-        layer = self.model_runner.get_model().model.layers[COUNTED_LAYER]
-        layer.register_forward_pre_hook(tally.begin)
-        layer.register_forward_hook(tally.end)
+        model = self.model_runner.get_model()
+        tally.watch(model, model.model.layers[COUNTED_LAYER])
 
     def determine_available_memory(self) -> int:
         return self.cache_config.kv_cache_memory_bytes
@@ -85,7 +84,7 @@ class Rank:
         else:
             with Operators(load.routing):
                 self._worker.model_runner.capture_model()
-        return tally.finished[-1]
+        return tally.counted
 
     def _prefill(self, prompts: list[list[int]], uncached: int, routing: str) -> None:
         sampling, hasher = SamplingParams(temperature=0), self._core.request_block_hasher
@@ -119,7 +118,7 @@ class Rank:
             "expert_rows": sum(counts.expert_rows),
             "most_expert_rows": max(counts.expert_rows),
             "host_reads": counts.host_reads,
-            "peak_bytes": counts.peak_bytes,
+            "peak_bytes": tally.peak_bytes,
         }
         if load.phase == "prefill":
             fetched = counts.picked_rows * parallel.tensor_parallel_size
