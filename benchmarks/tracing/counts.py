@@ -47,6 +47,8 @@ def figures(step: Step, case: Case) -> dict[str, Any]:
 
     launches, accountant = of_kind("launch", "aclop"), Accountant(case)
     layer = [each for each in launches if each.layer == PICKING_LAYER]
+    # The vendor's dispatch and combine leave such a line too, but they are counted as launches.
+    collectives = [each for each in of_kind("hccl") if not each.name.startswith("Moe")]
     in_graphs = sum(each.in_graph for each in launches)
     read, written, hidden = map(sum, zip(*map(accountant.of_launch, launches), strict=True))
     copied = sum(int(each.words[1]) for each in of_kind("copy", "blocking-copy"))
@@ -55,14 +57,14 @@ def figures(step: Step, case: Case) -> dict[str, Any]:
         "graph": in_graphs,
         "eager": len(launches) - in_graphs,
         "replays": len(of_kind("replay")),
-        "collectives": len(of_kind("hccl")),
+        "collectives": len(collectives),
         "copies": len(of_kind("copy", "blocking-copy")),
         "waits": _waits(step),
         "bytes_read": read,
         "bytes_written": written,
         "bytes_hidden": hidden,
         "bytes_copied": copied,
-        "bytes_on_wire": sum(map(wire_bytes, of_kind("hccl"))),
+        "bytes_on_wire": sum(map(wire_bytes, collectives)),
         "expert_rows": _expert_rows(layer, step.tokens, case),
     }
     if case.reuses_picks:

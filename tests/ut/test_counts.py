@@ -60,11 +60,18 @@ def test_steps_that_differ_are_refused(count):
 
 
 @pytest.mark.parametrize(
-    ("kind", "sent"), [("AllReduce", 1200), ("AllGather", 2400), ("AlltoAll", 600)]
+    ("kind", "sent"),
+    [("AllReduce", 1200), ("AllGather", 2400), ("ReduceScatter", 600), ("AlltoAll", 600)],
 )
 def test_bytes_on_the_wire_are_those_of_a_ring(count, kind, sent):
     row = count([*ADD, f"hccl {kind} sent=800 received=800 ranks=4"])
     assert (row["collectives"], row["bytes_on_wire"]) == (1, sent)
+
+
+def test_the_vendors_dispatch_is_one_launch_and_no_collective(count):
+    dispatch = launch("aclnnMoeDistributeDispatchV2", tensor("read", "int32", 4))
+    row = count([*dispatch, "hccl MoeDispatch sent=800 received=800 ranks=4"])
+    assert (row["layer"], row["collectives"], row["bytes_on_wire"]) == (1, 0, 0)
 
 
 _OUT = tensor("written", "bfloat16", 4, 64)
