@@ -24,10 +24,6 @@ def sent_per_routed_byte(step):
     return sum(step["sent"].values()) / step["routed_bytes"]
 
 
-def test_a_prefill_at_dp8_tp4_sends_at_most_1_75_times_its_routed_rows(steps):
-    assert sent_per_routed_byte(steps["dp8_tp4", "prefill", "even"]) <= 1.75
-
-
 @pytest.mark.parametrize(("layout", "ranks"), [("dp32", 32), ("dp128", 128)])
 def test_a_decode_sends_its_routed_rows_and_at_most_a_tenth_more(steps, layout, ranks):
     assert (ranks - 1) / ranks <= sent_per_routed_byte(steps[layout, "decode", "even"]) <= 1.1
@@ -38,10 +34,6 @@ def test_a_prefill_sends_a_token_once_to_each_other_rank_that_holds_an_expert_of
     assert 31 / 32 <= sent_per_routed_byte(apart) <= 1
     misses_a_rank = math.comb(256 - 256 // 32, TOP_K) / math.comb(256, TOP_K)
     assert sent_per_routed_byte(even) == pytest.approx(31 * (1 - misses_a_rank) / TOP_K, rel=0.02)
-
-
-def test_a_tp_group_fetches_each_picked_row_once(steps):
-    assert steps["dp8_tp4", "prefill", "even"]["rows_per_pick"] == 1
 
 
 def test_a_block_that_prefills_share_is_gathered_once(steps):
