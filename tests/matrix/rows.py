@@ -11,7 +11,10 @@ FACTORS = {
     "PP": (1, 2),
     "DP": (1, 2),
     "EP": (False, True),
+    "Exchange": ("auto", "dispatch", "all_to_all"),
+    "EPLB": (False, True),
     "DSA-CP": (False, True),
+    "Sharded head": (False, True),
     "Interleave": (1, 128),
     "Main": ("auto", "int8", "fp8"),
     "Indexer": ("auto", "int8", "fp8"),
@@ -20,6 +23,7 @@ FACTORS = {
     "Prefix": (False, True),
     "Windows": (False, True),
 }
+FREE = ("Model", "Main", "Indexer", "MTP", "Graphs", "Prefix", "Windows")
 MOST_RANKS = 8  # the fewest with which DCP 4 can meet PP or DP
 
 
@@ -28,11 +32,17 @@ def ranks(row):
 
 
 def is_valid(row):
-    """vLLM's rule for DCP. DSA-CP and the interleave must have something to divide."""
+    """vLLM's rule for DCP. The other options must have something to divide."""
     tp, pcp, dcp = row["TP"], row["PCP"], row["DCP"]
     divides = tp % dcp == 0 if pcp == 1 else dcp in (1, pcp, tp * pcp)
-    has_effect = (tp > 1 or not row["DSA-CP"]) and (dcp > 1 or row["Interleave"] == 1)
-    return divides and has_effect and ranks(row) <= MOST_RANKS
+    spreads_experts = row["EP"] and tp * pcp * row["DP"] > 1
+    have_effect = (
+        tp > 1 or not row["DSA-CP"],
+        dcp > 1 or row["Interleave"] == 1,
+        row["DP"] > 1 or not row["Sharded head"],
+        spreads_experts or (row["Exchange"] == "auto" and not row["EPLB"]),
+    )
+    return divides and all(have_effect) and ranks(row) <= MOST_RANKS
 
 
 def pairs(row):
@@ -40,19 +50,24 @@ def pairs(row):
 
 
 def valid_rows():
-    rows = (dict(zip(FACTORS, each, strict=True)) for each in itertools.product(*FACTORS.values()))
-    return list(filter(is_valid, rows))
+    """Every valid layout, several times over, with the factors that fit any layout drawn by lot."""
+    lots = random.Random(0)
+    choices = [[None] if name in FREE else values for name, values in FACTORS.items()]
+    layouts = (dict(zip(FACTORS, each, strict=True)) for each in itertools.product(*choices))
+    return [
+        row | {name: lots.choice(FACTORS[name]) for name in FREE}
+        for row in filter(is_valid, layouts)
+        for _ in range(16)
+    ]
 
 
 def covering_rows():
     """Greedily, with ties going to the row with fewer ranks."""
-    candidates = valid_rows()
-    missing = set().union(*map(pairs, candidates))
-    sample = [(row, pairs(row)) for row in random.Random(0).sample(candidates, 8000)]
+    candidates = [(row, pairs(row)) for row in valid_rows()]
+    missing = set().union(*(covered for _, covered in candidates))
     chosen = []
     while missing:
-        row, covered = max(sample, key=lambda each: (len(each[1] & missing), -ranks(each[0])))
-        assert covered & missing
+        row, covered = max(candidates, key=lambda each: (len(each[1] & missing), -ranks(each[0])))
         chosen.append(row)
         missing -= covered
     return sorted(chosen, key=ranks)
