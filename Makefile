@@ -2,12 +2,15 @@
 # On an NPU, prepare an environment as docs/npu.md says and pass VENV=that/folder.
 PYTHON ?= python3
 VENV ?= .venv
+# Both of Mooncake's builds install the same package.
+MOONCAKE ?= $(if $(ASCEND_HOME_PATH),mooncake-npu,mooncake)
 
 BIN := $(abspath $(VENV))/bin
 # Named after this folder, so that an environment shared by two clones is pointed at the right one.
 INSTALLED := $(VENV)/.installed-$(firstword $(shell pwd | cksum))
 
 DRY_NPU := PYTHON="$(BIN)/python" tests/dry_npu/run
+ISOLATED := tests/transfer/isolated
 # glibc would hand each freed tensor back to the system, and fault its pages in again for the next.
 KEEP_MEMORY := GLIBC_TUNABLES=glibc.malloc.mmap_threshold=33554432:glibc.malloc.trim_threshold=268435456
 PYTEST := $(KEEP_MEMORY) "$(BIN)/python" -m pytest
@@ -23,7 +26,7 @@ export GLOO_SOCKET_IFNAME := lo
 export VLLM_NO_USAGE_STATS := 1
 
 .PHONY: demo demo-npu test test-quick test-ut test-kernels test-npu test-npu-engines test-npu-unit
-.PHONY: test-e2e test-engines test-servers quick-engines test-install matrix soak lint bench install
+.PHONY: test-e2e test-engines test-servers test-transfer quick-engines test-install matrix soak lint bench install
 
 demo: install
 	"$(BIN)/python" examples/demo.py
@@ -33,7 +36,8 @@ demo-npu: install
 	$(DRY_NPU) --strict python examples/demo.py --npu
 
 test: install
-	$(MAKE) $(IN_TWO_LANES) test-npu-engines test-engines test-servers test-kernels test-npu-unit test-ut
+	$(MAKE) $(IN_TWO_LANES) test-npu-engines test-engines test-servers test-transfer test-kernels \
+		test-npu-unit test-ut
 
 test-quick: install
 	$(MAKE) $(IN_TWO_LANES) quick-engines test-ut
@@ -67,6 +71,9 @@ test-engines: install
 test-servers: install
 	$(PYTEST) $(SERVER_TESTS)
 
+test-transfer: install
+	$(ISOLATED) env $(PYTEST) -ra tests/transfer
+
 matrix: install
 	"$(BIN)/python" -m tests.matrix.run
 
@@ -96,6 +103,6 @@ $(INSTALLED): pyproject.toml constraints.txt
 	index="$${PIP_INDEX_URL:-$$("$(BIN)/python" -m pip config get global.index-url 2>/dev/null)}"; \
 	"$(BIN)/uv" pip install --python "$(BIN)/python" $${index:+--default-index "$$index"} \
 		$${ASCEND_HOME_PATH:+--no-build-isolation} --compile-bytecode \
-		--constraint constraints.txt --editable ".[dev]"
+		--constraint constraints.txt --editable ".[dev,$(MOONCAKE)]"
 	rm -f "$(VENV)"/.installed-*
 	touch "$@"
