@@ -11,7 +11,7 @@ from vllm_ascend_sfa.discovery import DEVICE_VARIABLE
 
 if TYPE_CHECKING:
     from vllm import PoolingParams, SamplingParams
-    from vllm.config import VllmConfig
+    from vllm.config import ParallelConfig, VllmConfig
     from vllm.config.compilation import CUDAGraphCaptureDefaults
     from vllm.inputs import EngineInput
     from vllm.utils.argparse_utils import FlexibleArgumentParser
@@ -117,6 +117,14 @@ class AscendSFAPlatform(Platform):
     def is_sleep_mode_available(self) -> bool:
         """Gets the flag past vLLM, to the plugin's own refusal, which names it."""
         return True
+
+    @classmethod
+    def supports_eplb(cls) -> bool:
+        return True
+
+    @classmethod
+    def check_and_update_eplb_config(cls, parallel_config: "ParallelConfig") -> None:
+        """`configure` does, once vllm-ascend's keys have had their say."""
 
     @classmethod
     def support_static_graph_mode(cls) -> bool:

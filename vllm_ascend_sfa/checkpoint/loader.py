@@ -19,6 +19,7 @@ from vllm_ascend_sfa.checkpoint.files import INDEX, weight_files
 from vllm_ascend_sfa.checkpoint.manifest import ROTATION, Manifest
 from vllm_ascend_sfa.checkpoint.reading import Stream, checked, place_quantised
 from vllm_ascend_sfa.checkpoint.scheme import Placement
+from vllm_ascend_sfa.checkpoint.slots import by_expert, local_slots
 from vllm_ascend_sfa.checkpoint.written import all_written
 from vllm_ascend_sfa.errors import ConfigurationError
 from vllm_ascend_sfa.log import logger
@@ -52,10 +53,7 @@ class CheckedLoader(DefaultModelLoader):
         super()._init_ep_weight_filter(model, model_config)
         if self.local_expert_ids is not None:  # type: ignore[has-type]
             layers = (each for each in model.modules() if isinstance(each, RoutedExperts))
-            maps = (each.expert_map.tolist() for each in layers if each.expert_map is not None)
-            self.local_expert_ids = {
-                expert for each in maps for expert, local in enumerate(each) if local >= 0
-            }
+            self.local_expert_ids = {expert for each in layers for expert in local_slots(each)}
 
     def load_weights(self, model: nn.Module, model_config: ModelConfig) -> None:
         with all_written(_served_parameters(cast("Model", model))):
@@ -118,7 +116,8 @@ def placements_of(model: nn.Module) -> dict[str, Placement]:
     placements: dict[str, Placement] = {}
     for layer in model.modules():
         if own := getattr(getattr(layer, "quant_method", None), "placements", None):
-            placements |= own(layer)
+            found = own(layer)
+            placements |= by_expert(layer, found) if isinstance(layer, RoutedExperts) else found
     return placements
 
 

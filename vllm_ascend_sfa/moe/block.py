@@ -28,6 +28,7 @@ from vllm_ascend_sfa.moe.exchange import (
 )
 from vllm_ascend_sfa.moe.method import RoutedExpertsMethod
 from vllm_ascend_sfa.moe.mlp import takes_token_scales, use_operators
+from vllm_ascend_sfa.moe.replicas import Replicas
 from vllm_ascend_sfa.moe.ways import ExchangeSizes, Way, choose_way, smaller_steps_bytes
 from vllm_ascend_sfa.operators import operators_for
 from vllm_ascend_sfa.ops.experts import COMBINE_EXPERTS, ROUTE_EXPERTS
@@ -80,7 +81,7 @@ class MoEBlock(MoERunner):
         self._routed_scale, self._shared_scale = (1.0, 1 / factor) if shrinks else (factor, 1.0)
 
         self.pool: Pool | None = None  # set while the input has the tokens of all holders
-        self.to_physical: Callable[[Tensor, slice, int], Tensor] | None = None
+        self.to_physical = None if self.eplb_state is None else Replicas(self)
 
     @property
     def shared_mlp(self) -> DeepseekV2MLP | None:

@@ -25,3 +25,22 @@ def as_nz(weight: Tensor) -> Tensor:
     # Without this switch, torch_npu warns and keeps the plain layout.
     importlib.import_module("torch_npu").npu.set_option({"ALLOW_INTERNAL_FORMAT": "enable"})
     return torch.ops.npu.npu_format_cast(weight.contiguous(), _FRACTAL_NZ)
+
+
+def stored_bytes(stack: Tensor) -> Tensor:
+    """A plain uint8 view [n, bytes] of the memory of a stack of n, in NZ or in any order of axes.
+
+    Each member is one run of bytes, so copying a row copies a member in its layout. The view of a
+    stack on an NPU does not keep it alive.
+    """
+    count, size = len(stack), stack.numel() // len(stack)
+    if count > 1 and stack.stride(0) != size:
+        raise ValueError(f"the members of a stack with strides {stack.stride()} are interleaved")
+    if stack.device.type != "npu":
+        return stack.as_strided((count, size), (size, 1)).view(torch.uint8)
+    # The layout belongs to the storage, so a plain view needs a second storage at that address.
+    storage = importlib.import_module("torch_npu")._C._construct_storage_from_data_pointer(
+        stack.data_ptr(), stack.device, stack.nbytes
+    )
+    view, width = torch.empty(0, dtype=torch.uint8, device=stack.device), stack.nbytes // count
+    return view.set_(storage, 0, (count, width), (width, 1))

@@ -80,6 +80,7 @@ def replacements(device: Device) -> Mapping[str, object]:
     from vllm_ascend_sfa.cache.allocation import allocate_caches
     from vllm_ascend_sfa.graph.manager import ModelGraphManager
     from vllm_ascend_sfa.layers.decoder import DecoderLayer
+    from vllm_ascend_sfa.moe.balancing import ExpertBalancer
     from vllm_ascend_sfa.moe.exchange import DPTokenCounts
 
     return {
@@ -96,6 +97,8 @@ def replacements(device: Device) -> Mapping[str, object]:
         "vllm.model_executor.models.deepseek_mtp.DeepseekV2DecoderLayer": DecoderLayer,
         # vLLM's goes over the ranks' token counts again in every MoE layer of an eager step.
         "vllm.forward_context.DPMetadata": DPTokenCounts,
+        # The runner builds its expert balancer by name, and vLLM's cannot move prepared weights.
+        "vllm.v1.worker.gpu.eplb_utils.EplbState": ExpertBalancer,
         # vLLM takes pinned memory to be mapped into the device, which needs its CUDA extension.
         "vllm.v1.worker.gpu.buffer_utils.is_uva_available": lambda: False,
         # Plugins cannot choose the product behind linear layers, and CPUs are slow in 16 bits.

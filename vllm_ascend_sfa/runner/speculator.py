@@ -86,6 +86,7 @@ class AscendSFASpeculator(LockstepSpeculator):
             metadata = self._build_uniform_attn_metadata(
                 padded, num_reqs, 1, seq_lens_cpu_upper_bound, last_step
             )
+        self._prepare_eplb_forward(num_reqs)
         if batch_desc.cg_mode == CUDAGraphMode.FULL:
             assert self.decode_cudagraph_manager is not None
             self.decode_cudagraph_manager.run_fullgraph(batch_desc)
@@ -99,3 +100,11 @@ class AscendSFASpeculator(LockstepSpeculator):
             batch_desc.cg_mode,
             num_speculative_steps,
         )
+
+    def _fused_multi_step_decode(self, *args: Any, **kwargs: Any) -> None:
+        """vLLM gives the balancer the number of real rows here, where a graph would freeze it."""
+        balancer, self.eplb_state = self.eplb_state, None
+        try:
+            super()._fused_multi_step_decode(*args, **kwargs)
+        finally:
+            self.eplb_state = balancer

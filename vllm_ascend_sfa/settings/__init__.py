@@ -4,6 +4,7 @@ from vllm.config import CompilationMode, CUDAGraphMode, VllmConfig
 
 from vllm_ascend_sfa.cache.spec import DEFAULT_BLOCK_SIZE, frees_past_blocks
 from vllm_ascend_sfa.device import current_device
+from vllm_ascend_sfa.settings.balancing import with_balancing
 from vllm_ascend_sfa.settings.chip import check_chip
 from vllm_ascend_sfa.settings.fields import ignore_fields, refuse_fields
 from vllm_ascend_sfa.settings.hints import with_hints
@@ -54,6 +55,7 @@ def _read_settings(config: VllmConfig) -> Settings:
     refuse_keys(given, config)
     settings = translate_spellings(read_own_keys(given, config), given, config)
     check_operator_names(settings)
+    settings = with_balancing(settings, given, config)
     settings = settings.noting(
         translated=_translated_graph_mode(config),
         ignored=[*ignored_keys(given), *ignored_variables(), *ignore_fields(config)],

@@ -30,6 +30,7 @@ _DRAFTS = "tests/e2e/test_mtp.py::test_replayed_drafts_equal_eager_ones"
 _MEMORY = "tests/e2e/test_models.py::test_the_caches_fill_what_the_memory_profile_leaves"
 _FOUR_CARDS = "tests/e2e/four_card/test_accuracy.py::test_tp2_pcp2_dcp4_with_graphs"
 _INT8 = "tests/e2e/test_int8_caches.py::test_each_cache_works_alone"
+_BALANCING = "tests/e2e/test_balancing.py"
 _QUANTISED = "tests/e2e/test_checkpoints.py::test_w4a8_in_fp16_under_pcp_and_ep"
 _RARE = "tests/e2e/test_rare_settings.py::test_rare_settings_leave_the_answers_as_they_are"
 _SAMPLER = "tests/e2e/test_rare_settings.py::test_the_samplers_settings_shape_what_is_sampled"
@@ -170,6 +171,7 @@ _PARALLEL: list[SettingClass] = [
         "pipeline_parallel_size",
         "tests/e2e/test_pipelines_and_windows.py::test_a_stage_starts_on_a_layer_that_reuses_topk",
     ),
+    Works("enable_eplb", _BALANCING),
     Works("data_parallel_size", "tests/e2e/test_data_parallel.py"),
     Works("enable_ep_weight_filter expert_placement_strategy", _QUANTISED),
     Works(
@@ -226,7 +228,6 @@ _PARALLEL: list[SettingClass] = [
         "--all2all-backend {value}",
     ),
     Refused("enable_batch_sharded_sampling", "batch-sharded sampling"),
-    Refused("enable_eplb", "expert load balancing"),
     Refused("enable_elastic_ep", "elastic expert parallelism"),
     Refused("enable_fault_tolerance", "fault tolerance"),
     Refused("enable_dbo", "micro-batching"),
@@ -258,6 +259,7 @@ _SCHEDULING: list[SettingClass] = [
 _SPECULATION: list[SettingClass] = [
     Section("draft_load_config"),
     Works("method num_speculative_tokens enforce_eager rejection_sample_method", _DRAFTS),
+    Works("draft_enable_eplb", _BALANCING),
     Works("draft_tensor_parallel_size draft_decode_context_parallel_size", _RARE),
     Works(
         "index_share_for_mtp_iteration draft_sample_method",
@@ -275,7 +277,7 @@ _SPECULATION: list[SettingClass] = [
         _DERIVED,
     ),
     Harmless(
-        """draft_enable_eplb prompt_lookup_max prompt_lookup_min parallel_drafting
+        """prompt_lookup_max prompt_lookup_min parallel_drafting
         suffix_decoding_max_tree_depth suffix_decoding_max_cached_requests
         suffix_decoding_corpus_tokens suffix_decoding_max_spec_factor
         suffix_decoding_min_token_prob synthetic_acceptance_rates synthetic_acceptance_length
@@ -463,11 +465,11 @@ FIELD_CLASSES: dict[str, list[SettingClass]] = {
         Refused("canvas_length", "diffusion models"),
     ],
     "EPLBConfig": [
-        Harmless(
+        Works(
             """window_size step_interval num_redundant_experts draft_num_redundant_experts
             log_balancedness log_balancedness_interval use_async policy communicator
             enable_migration_batching""",
-            _OF_A_REFUSED_FEATURE,
+            _BALANCING,
         )
     ],
     "FaultToleranceConfig": [

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from vllm import envs
 from vllm.config import VllmConfig
 
+from vllm_ascend_sfa.settings.balancing import BALANCING_KEYS
 from vllm_ascend_sfa.settings.classes import unsupported
 from vllm_ascend_sfa.settings.hints import HINTS
 from vllm_ascend_sfa.settings.keys import KEYS, Keys, is_on, refusal
@@ -18,7 +19,7 @@ from vllm_ascend_sfa.settings.upstream_keys import (
 )
 from vllm_ascend_sfa.settings.vocabulary import VOCABULARY_KEYS
 
-_READ = (*KEYS, *HINTS, *TRANSLATED, *VOCABULARY_KEYS)
+_READ = (*KEYS, *HINTS, *TRANSLATED, *VOCABULARY_KEYS, *BALANCING_KEYS)
 _BATCH_INVARIANCE = (
     "VLLM_BATCH_INVARIANT=1 selects no other operators. Requests never read each other's data and "
     "a seed fixes a request's random numbers, but rounding depends on the batch, so logprobs can "

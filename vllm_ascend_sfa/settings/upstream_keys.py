@@ -33,12 +33,6 @@ def _each(keys: str, value: str = "") -> dict[str, str]:
 
 # These ask for a feature that the plugin lacks. Switched off, they are ignored.
 MISSING_FEATURES = {
-    **_each(
-        """dynamic_eplb expert_map_path expert_map_record_path init_redundancy_expert
-        eplb_config.dynamic_eplb eplb_config.expert_map_path eplb_config.expert_map_record_path
-        eplb_config.num_redundant_experts eplb_config.expert_placement_path""",
-        "expert load balancing",
-    ),
     "enable_force_eplb": "made-up routing",
     "expert_offload_config.enabled": "weight offloading",
     "sparse_kv_offload_config.enabled": "KV offloading",
@@ -84,9 +78,10 @@ IGNORED = {
     **_each("""multistream_dsv4_dsa_overlap multistream_engram_overlap draft_window_size
         gdn_internal_prefill_checkpoints gdn_prefill_backend kda_prefill_backend
         kda_decode_backend"""),
+    # The tuning of vllm-ascend's own expert balancer.
+    **_each("eplb_config.* gate_eplb"),
     # The settings of features that are refused where they are switched on.
-    **_each("""eplb_config.* eplb_policy_type gate_eplb num_iterations_eplb_update
-        num_wait_worker_iterations force_eplb_peak_to_mean expert_offload_config.*
+    **_each("""force_eplb_peak_to_mean expert_offload_config.*
         sparse_kv_offload_config.* kvpp_config kv_pool_range_debug hamming_sparse.*
         rejection_sampler_config.* dynamic_spec_config.* rl_config.*
         enable_sleep_mode_extra_cleanup pd_tp_ratio pd_head_ratio num_head_replica"""),

@@ -38,6 +38,7 @@ SHIMS = {
     "vllm.v1.worker.gpu.model_runner.init_kv_cache",
     "vllm.v1.worker.gpu.model_runner.ModelCudaGraphManager",
     "vllm.forward_context.DPMetadata",
+    "vllm.v1.worker.gpu.eplb_utils.EplbState",
     "vllm.model_executor.models.deepseek_v2.DeepseekV2DecoderLayer",
     "vllm.model_executor.models.deepseek_mtp.DeepseekV2DecoderLayer",
     "vllm.v1.worker.gpu.buffer_utils.is_uva_available",

@@ -43,7 +43,7 @@ def test_the_keys_of_upstreams_glm_tests_start_with_a_notice(make_config):
         "enable_reduce_sample": "True",
     }
     settings = settings_of(make_config(additional_config=nested(keys)))
-    assert list(settings.ignored) == list(keys)
+    assert sorted(settings.ignored) == sorted(keys)
     (notice,) = settings.notices
     assert "more memory" in notice
 
@@ -51,8 +51,6 @@ def test_the_keys_of_upstreams_glm_tests_start_with_a_notice(make_config):
 @pytest.mark.parametrize(
     ("key", "value", "feature"),
     [
-        ("eplb_config.dynamic_eplb", True, "expert load balancing"),
-        ("expert_map_path", "map.json", "expert load balancing"),
         ("enable_force_eplb", "True", "made-up routing"),
         ("sparse_kv_offload_config.enabled", True, "KV offloading"),
         ("rejection_sampler_config.enable_entropy_verify", True, "verify drafts"),
