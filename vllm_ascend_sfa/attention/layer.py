@@ -30,6 +30,7 @@ from vllm_ascend_sfa.ops.operator import Operators
 from vllm_ascend_sfa.ops.prolog import STORE_LATENT
 from vllm_ascend_sfa.ops.prolog.arguments import Rope
 from vllm_ascend_sfa.per_forward import shared_result
+from vllm_ascend_sfa.stored_rows import gather_rows
 
 
 class AttentionLayer(CacheLayer[AscendSFAMetadata]):
@@ -77,6 +78,15 @@ class AttentionLayer(CacheLayer[AscendSFAMetadata]):
         weight, rope = torch.ones_like(rows[0, :LATENT_WIDTH]), Rope.of_position_zero(rows)
         self._ops[STORE_LATENT](rows, weight, 1.0, rope, slots, cache)
 
+    def store_step(
+        self, rows: torch.Tensor, weight: torch.Tensor, epsilon: float, rope: Rope
+    ) -> None:
+        """Norm, rotate and store this step's rows [T, 576], where no prolog does."""
+        if (step := self.step_metadata()) is not None:
+            if len(step.slots) > len(rows):
+                rows, rope = gather_rows(rows, rope)
+            self._ops[STORE_LATENT](rows, weight, epsilon, rope, step.slots, self.kv_cache)
+
     def forward(
         self, latent: torch.Tensor, rope: torch.Tensor, picks: torch.Tensor, reused: bool = False
     ) -> torch.Tensor:
@@ -90,17 +100,20 @@ class AttentionLayer(CacheLayer[AscendSFAMetadata]):
 
         if step.prefill is None:
             if self._layout.dcp_size > 1:
-                return self._attend_in_shards(latent, rope, picks, step, reused)
+                return self._attend_in_shards(*gather_heads(latent, rope), picks, step, reused)
             attend = self._ops[self._attention]
             return attend(latent, rope, self.kv_cache, picks, step.batch, self._scale)
 
         out = attend_by_plan(
             self._ops, step.prefill, latent, rope, self.kv_cache, picks, self._scale
         )
-        if self._layout.dcp_size > 1 and step.num_decode_tokens:
+        if (decodes := step.split_decodes) is not None:
+            spread = decodes.spread(latent, rope, picks)
+            decodes.collect(self._attend_in_shards(*spread, step, reused), out)
+        elif self._layout.dcp_size > 1 and step.num_decode_tokens:
             tokens = slice(step.num_decode_tokens)
-            decodes = latent[tokens], rope[tokens], picks[tokens]
-            self._attend_in_shards(*decodes, step, reused, out[tokens])
+            query = gather_heads(latent[tokens], rope[tokens])
+            self._attend_in_shards(*query, picks[tokens], step, reused, out[tokens])
         return out
 
     def _attend_in_shards(
@@ -112,6 +125,8 @@ class AttentionLayer(CacheLayer[AscendSFAMetadata]):
         reused: bool,
         out: torch.Tensor | None = None,
     ) -> torch.Tensor:
+        """From a query with the heads of the DCP group, the results for this rank's own."""
+
         def remembered(own_slots: Callable[[], torch.Tensor]) -> torch.Tensor:
             """Layers with one `step` have one block table."""
             if reused and self.window:
@@ -120,6 +135,5 @@ class AttentionLayer(CacheLayer[AscendSFAMetadata]):
 
         rank = get_dcp_group().rank_in_group
         shard = Shard(step.batch, rank, self._layout, self.num_heads, remembered)
-        query = gather_heads(latent, rope)
-        message = self._ops[ATTEND_TO_SHARD](*query, self.kv_cache, picks, shard, self._scale)
+        message = self._ops[ATTEND_TO_SHARD](latent, rope, self.kv_cache, picks, shard, self._scale)
         return self._ops[MERGE_SHARDS](exchange(message), out)

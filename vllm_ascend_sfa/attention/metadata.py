@@ -8,11 +8,14 @@ from vllm.config import VllmConfig
 from vllm.v1.attention.backend import CommonAttentionMetadata
 
 from vllm_ascend_sfa.attention.prefill import PrefillPlan, PrefillPlanner
+from vllm_ascend_sfa.attention.split_decodes import SplitDecodes
 from vllm_ascend_sfa.cache.backend import SparseMetadataBuilder
 from vllm_ascend_sfa.cache.batch import PagedBatch, Queries, first_rows
 from vllm_ascend_sfa.cache.layouts import ShardedLayout
 from vllm_ascend_sfa.cache.padding import fill_padding_rows, with_padding_requests
 from vllm_ascend_sfa.cache.spec import SparseCacheSpec
+from vllm_ascend_sfa.models import model_spec
+from vllm_ascend_sfa.token_share import TokenDealer, TokenShare
 
 
 @dataclass(frozen=True)
@@ -23,6 +26,9 @@ class AscendSFAMetadata:
     slots: torch.Tensor  # in a PCP prefill, for the tokens of all ranks
     num_decode_tokens: int  # under DCP, the leading tokens whose queries go to the shards
     prefill: PrefillPlan | None  # unless one operator or the shards serve all of `batch`
+    # In a split step, the slots are in dealt order and the queries are this rank's share.
+    token_share: TokenShare | None = None
+    split_decodes: SplitDecodes | None = None
 
 
 class AscendSFAMetadataBuilder(SparseMetadataBuilder):
@@ -41,6 +47,7 @@ class AscendSFAMetadataBuilder(SparseMetadataBuilder):
         self._uses_pcp = vllm_config.parallel_config.prefill_context_parallel_size > 1
         self._decode_len = 1 + vllm_config.num_speculative_tokens
         self._planner = PrefillPlanner(vllm_config, self._layout)
+        self._dealer, self._all_heads = TokenDealer(vllm_config), model_spec(vllm_config).heads
 
     def follow_blocks(self, table: np.ndarray) -> None:
         """`table` is the runner's block table for all its requests, kept up to date on the host."""
@@ -68,6 +75,8 @@ class AscendSFAMetadataBuilder(SparseMetadataBuilder):
             assert common.seq_lens_cpu_upper_bound is not None
             lens, contexts = np.diff(starts), common.seq_lens_cpu_upper_bound.numpy()
             queries = Queries(batch, lens, contexts, np.arange(len(lens)))
+            if (share := self._dealer.of_step(common)) is not None:
+                return self._of_share(share, common, first, queries, share.dealt_slots(slots))
             if plan := self._planner.plan(common, first, queries, num_tokens):
                 return AscendSFAMetadata(batch, slots, int(starts[first]), plan)
         covering, _ = with_padding_requests(batch, starts[-1], num_tokens, self._layout.block_size)
@@ -75,6 +84,24 @@ class AscendSFAMetadataBuilder(SparseMetadataBuilder):
 
     def update_draft_decode_metadata(self, metadata: AscendSFAMetadata) -> None:
         """The speculator has advanced the lengths and the slots in place."""
+
+    def _of_share(
+        self,
+        share: TokenShare,
+        common: CommonAttentionMetadata,
+        first_prefill: int,
+        whole: Queries,
+        slots: torch.Tensor,
+    ) -> AscendSFAMetadata:
+        """Under DCP only the decodes read `batch`, and every rank attends for all of them."""
+        sharded, decode_tokens = self._layout.dcp_size > 1, int(whole.lens[:first_prefill].sum())
+        own = share.cut(whole, on_device=not sharded)
+        plan = self._planner.plan(common, first_prefill, own, share.width, self._all_heads)
+        batch, block_size = own.batch, self._layout.block_size
+        if plan is None:
+            batch, _ = with_padding_requests(batch, own.lens.sum(), share.width, block_size)
+        decodes = SplitDecodes.of(share, decode_tokens) if sharded and decode_tokens else None
+        return AscendSFAMetadata(batch, slots, decode_tokens, plan, share, decodes)
 
     def _first_prefill(self, common: CommonAttentionMetadata) -> int | None:
         """vLLM sorts the prefills' rows last, by the same test."""

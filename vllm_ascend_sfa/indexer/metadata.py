@@ -29,6 +29,7 @@ from vllm_ascend_sfa.operators import operators_for
 from vllm_ascend_sfa.ops.step_inputs import FIND_SLOTS
 from vllm_ascend_sfa.settings.layers import keys_always_picked
 from vllm_ascend_sfa.settings.parsed import settings_of
+from vllm_ascend_sfa.token_share import TokenDealer
 
 # A run is scored against its longest context, which costs longer requests more than sharing saves.
 _LONGEST_SHARING_QUERY = 32
@@ -55,7 +56,7 @@ class AscendSFAIndexerMetadata:
     slots: Tensor  # int32; in a PCP prefill, for the tokens of all ranks
     runs: list[QueryRun]
     context_bounds: list[int]
-    share: QueryShare | None  # which those are, if they are not all
+    share: QueryShare | None  # which those are, if this rank has other tokens too
     owner: UpdateSource
     source: CommonAttentionMetadata  # whose positions and lengths advance between draft steps
     scored: ScoredQueries | None = None  # what is left of `batch`, if some queries need no scores
@@ -93,6 +94,7 @@ class AscendSFAIndexerMetadataBuilder(SparseMetadataBuilder):
         # Graphs keep the addresses of these, so every step is written into them.
         self._table = torch.zeros(rows, columns, dtype=torch.int32, device=device)
         self._slots = self._table.new_empty(tokens)
+        self._dealer = TokenDealer(vllm_config)
         self._share_buffers = None
         if settings_of(vllm_config).enable_dsa_cp:
             self._share_buffers = ShareBuffers(rows, columns, tokens, device)
@@ -115,15 +117,22 @@ class AscendSFAIndexerMetadataBuilder(SparseMetadataBuilder):
         batch = PagedBatch(common.query_start_loc[1:], common.seq_lens, self._build_table(common))
         share = scored = None
         may_be_graph = query_lens.max() <= self._decode_len
-        if self._share_buffers is not None:
+        build_slots = self._gathered_slots if self.spreads_over_pcp(common) else self._own_slots
+        slots, covered, num_tokens = build_slots(common), starts[-1], common.positions.shape[0]
+        if (token_share := self._dealer.of_step(common)) is not None:
+            whole = Queries(batch, query_lens, contexts, np.arange(len(contexts)))
+            batch, query_lens, contexts, _ = token_share.cut(whole)
+            slots = token_share.dealt_slots(slots)
+            covered, num_tokens = query_lens.sum(), token_share.width
+        if self._share_buffers is not None and token_share is None:
             tp = get_tp_group()
             dealt = deal(query_lens, tp.world_size, tp.rank_in_group)
             batch, share = self._share_buffers.fill(dealt, batch)
             query_lens = dealt.piece_lens
             contexts = contexts[dealt.piece_requests] - dealt.later_queries
-        elif starts[-1] < (num_tokens := common.positions.shape[0]):
+        elif covered < num_tokens:
             block_size = self._layout.block_size
-            batch, added = with_padding_requests(batch, starts[-1], num_tokens, block_size)
+            batch, added = with_padding_requests(batch, covered, num_tokens, block_size)
             query_lens, contexts = np.append(query_lens, added), np.append(contexts, added)
         runs, bounds = _query_runs(query_lens, contexts, self._longest_sharing)
         self._context_bounds = bounds
@@ -131,10 +140,7 @@ class AscendSFAIndexerMetadataBuilder(SparseMetadataBuilder):
             queries = Queries(batch, query_lens, contexts, np.arange(len(contexts)))
             group = partial(_query_runs, longest_sharing=self._longest_sharing)
             scored = plan_scores(queries, self._always_picked, self._top_k, group)
-        build_slots = self._gathered_slots if self.spreads_over_pcp(common) else self._own_slots
-        return AscendSFAIndexerMetadata(
-            batch, build_slots(common), runs, bounds, share, self, common, scored
-        )
+        return AscendSFAIndexerMetadata(batch, slots, runs, bounds, share, self, common, scored)
 
     def update_draft_decode_metadata(self, metadata: AscendSFAIndexerMetadata) -> None:
         """The table and the bounds already reach as far as the last draft step does."""

@@ -1,4 +1,4 @@
-"""`enable_dsa_cp`: the ranks of a TP group each select for a share of the queries.
+"""`enable_dsa_cp` in a step that is not split: each TP rank selects for a share of the queries.
 
 Every rank holds all keys, so a share is just another batch. A long request is cut into twice as
 many chunks as there are ranks and dealt zigzag, because later queries have more keys to score.

@@ -4,10 +4,14 @@ from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor, nn
-from vllm.model_executor.layers.linear import LinearMethodBase
+from vllm.model_executor.layers.linear import LinearBase, LinearMethodBase
 
 from vllm_ascend_sfa.checkpoint.scheme import LinearWeights
+from vllm_ascend_sfa.ops.linear import LINEAR_W8A8
+from vllm_ascend_sfa.ops.linear.operands import Int8Rows, Int8Weights
 from vllm_ascend_sfa.ops.mla_prolog.operands import Matrix, Projection
+from vllm_ascend_sfa.ops.norm_rope.operands import Normed
+from vllm_ascend_sfa.ops.operator import Operators
 
 
 def projection_of(linear: nn.Module) -> Projection:
@@ -18,6 +22,28 @@ def projection_of(linear: nn.Module) -> Projection:
     method = linear.quant_method
     parts = method.parts(linear) if isinstance(method, HeldInParts) else ()
     return Projection(lambda x: linear(x)[0], by_token or static is not None, static, parts)
+
+
+def outputs_of(ops: Operators, linear: nn.Module, x: Normed, widths: list[int]) -> Sequence[Tensor]:
+    """The layer's result, cut into `widths`. A layer that is held in parts has just those."""
+    projection = projection_of(linear)
+    if not projection.parts:
+        return projection.of(x).split(widths, -1)
+    assert x.floats is not None
+    outputs = []
+    for values, scales in projection.parts:
+        if scales is None:
+            outputs.append(x.floats @ values)
+        else:
+            assert x.rounded is not None
+            outputs.append(ops[LINEAR_W8A8](x.rounded, Int8Weights(values, scales), x.floats.dtype))
+    return outputs
+
+
+def partial_sums(linear: LinearBase, x: Tensor | Int8Rows) -> Tensor:
+    """A row-parallel layer's result before the ranks sum it."""
+    assert linear.quant_method is not None
+    return linear.quant_method.apply(linear, x)
 
 
 class HeldInParts(LinearMethodBase):
@@ -57,7 +83,7 @@ class HeldInParts(LinearMethodBase):
         raise NotImplementedError("The method that it replaces has created them")
 
     def apply(self, layer: nn.Module, x: Tensor, bias: Tensor | None = None) -> Tensor:
-        raise NotImplementedError("Only the fused prolog reads these weights")
+        raise NotImplementedError("These weights are read part by part")
 
     def _save_as_loaded(
         self, layer: nn.Module, state: dict[str, Tensor], prefix: str, metadata: object

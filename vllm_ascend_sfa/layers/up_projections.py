@@ -2,6 +2,7 @@
 
 import torch
 from torch import Tensor, nn
+from vllm.distributed.parallel_state import get_tp_group
 
 from vllm_ascend_sfa.cache.formats import LATENT_WIDTH
 
@@ -15,6 +16,11 @@ class UpProjections:
         """Dense [N, key width, 512] and [N, 512, value width]."""
         keys, values = self._weight.split([self._heads * width for width in self._widths])
         return keys.view(self._heads, -1, LATENT_WIDTH), values.view(self._heads, LATENT_WIDTH, -1)
+
+    def gather(self) -> tuple[Tensor, Tensor]:
+        """`matrices` for the heads of all TP ranks."""
+        keys, values = (get_tp_group().all_gather(each, dim=0) for each in self.matrices())
+        return keys, values
 
     def regroup(self) -> None:
         """Put the key matrices of all heads before their value matrices, in the same memory.

@@ -16,6 +16,8 @@ from vllm_ascend_sfa.runner.pcp import AscendSFAPCPManager
 from vllm_ascend_sfa.runner.pipeline import relay_topk
 from vllm_ascend_sfa.runner.speculator import AscendSFASpeculator
 from vllm_ascend_sfa.runner.speculator_config import choose_speculator
+from vllm_ascend_sfa.token_share import profiling_unsplit_steps
+from vllm_ascend_sfa.token_split import largest_unsplit_step, splits_tokens
 
 Layer = TypeVar("Layer", bound=CacheLayer)
 
@@ -47,6 +49,14 @@ class AscendSFAModelRunner(LockstepRunner):
     def load_model(self, *args: Any, **kwargs: Any) -> None:
         super().load_model(*args, **kwargs)
         relay_topk(self.model, self.intermediate_tensors)
+
+    def profile_run(self, randomize_inputs: bool = False) -> None:
+        """A smaller step that is not split may take more memory than the largest, which is."""
+        super().profile_run(randomize_inputs)
+        if splits_tokens(self.vllm_config, self.max_num_tokens):
+            with profiling_unsplit_steps():
+                tokens = largest_unsplit_step(self.vllm_config)
+                self._dummy_run(tokens, skip_attn=True, is_profile=True)
 
     def initialize_kv_cache(self, *args: Any, **kwargs: Any) -> None:
         super().initialize_kv_cache(*args, **kwargs)

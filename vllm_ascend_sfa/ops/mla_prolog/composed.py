@@ -1,5 +1,7 @@
 """The prolog in terms of smaller operators, for weights of any format."""
 
+from torch import Tensor
+
 from vllm_ascend_sfa.cache.formats import LATENT_WIDTH, ROPE_WIDTH
 from vllm_ascend_sfa.ops.mla_prolog.operands import Destination, Projection, PrologWeights, Query
 from vllm_ascend_sfa.ops.norm_rope import RMS_NORM, RMS_NORM_QUANTISED
@@ -19,13 +21,25 @@ def mla_prolog(
     destination: Destination | None,
     packed: bool,
 ) -> Query:
-    query_norm, latent_norm, epsilon, key_up = weights
+    query_norm, latent_norm, epsilon, _ = weights
     raw_query, rows = down.of(x).split([len(query_norm), LATENT_WIDTH + ROPE_WIDTH], -1)
     if destination is not None:
         slots, cache, gather = destination
         rows, rope_of_rows = gather(rows, rope) if gather else (rows, rope)
         ops[STORE_LATENT](rows, latent_norm, epsilon, rope_of_rows, slots, cache)
+    return query_of(ops, raw_query, up, weights, rope, packed)
 
+
+def query_of(
+    ops: Operators,
+    raw_query: Tensor,
+    up: Projection,
+    weights: PrologWeights,
+    rope: Rope,
+    packed: bool,
+) -> Query:
+    """From the low-rank query before its norm."""
+    query_norm, _, epsilon, key_up = weights
     if up.rounds:
         low_rank, _ = ops[RMS_NORM_QUANTISED](raw_query, None, query_norm, epsilon, up.static)
     else:
