@@ -25,6 +25,7 @@ from vllm.v1.worker.gpu.spec_decode.mtp.speculator import MTPSpeculator
 from vllm_ascend_sfa.device.connections import connect_collectives
 from vllm_ascend_sfa.layers.dp_shards import shard_group
 from vllm_ascend_sfa.layers.head import head_ranks
+from vllm_ascend_sfa.models import model_dtype
 from vllm_ascend_sfa.settings.parsed import settings_of
 from vllm_ascend_sfa.settings.vocabulary import shard_group_sizes
 
@@ -40,8 +41,8 @@ class LockstepRunner(GPUModelRunner):
         self._shards_head = settings_of(vllm_config).head_dp_shards > 1
         self._head_ranks = head_ranks(vllm_config) if self.is_last_pp_rank else None
         if self._head_ranks is not None:
-            width = self.model_config.get_hidden_size()
-            self._padding_row = torch.zeros(1, width, dtype=self.dtype, device=device)
+            width, dtype = self.model_config.get_hidden_size(), model_dtype(self.model_config)
+            self._padding_row = torch.zeros(1, width, dtype=dtype, device=device)
 
     def gather_batch_req_state(
         self, scheduler_output: SchedulerOutput, dummy_run: bool
@@ -88,7 +89,7 @@ class LockstepRunner(GPUModelRunner):
     def _join_call(self, rows: int) -> None:
         assert self._head_ranks is not None
         with self._head_ranks.agreed_on(rows):
-            self.model.compute_logits(self._padding_row)
+            self.model_state.compute_sample_logits(self._padding_row)
 
 
 class LockstepSpeculator(MTPSpeculator):
