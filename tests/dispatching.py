@@ -26,7 +26,7 @@ def on_ranks(count, backend, job):
 def _as_rank(rendezvous, count, backend, job, rank):
     torch.set_num_threads(1)
     if backend == "hccl":
-        torch.npu.set_device(rank)
+        torch.npu.set_device(rank % torch.npu.device_count())
     dist.init_process_group(backend, rendezvous, rank=rank, world_size=count)
     with torch.inference_mode():
         return rank, job(rank)

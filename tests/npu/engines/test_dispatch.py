@@ -11,7 +11,6 @@ import torch.distributed as dist
 from tests.dispatching import HIDDEN, TOP_K, Step, check_eagerly_and_in_a_graph, on_ranks
 from tests.dry_npu import card
 from tests.vendor.rules import VendorRefusal
-from tests.vendor.session import STAND_INS
 from vllm_ascend_sfa.device.npu.device import NpuDevice
 from vllm_ascend_sfa.ops.dispatch import DISPATCH_AND_COMBINE, limits
 from vllm_ascend_sfa.ops.peers import Peers
@@ -38,19 +37,19 @@ def connect(buffer_mb):
     return Peers(dist.group.WORLD, NpuDevice().new_communicator(ranks, buffer_mb))
 
 
-def agree(shapes, peers, new_graph):
+def agree(shapes, peers):
     def pool(probe):
         by_rank = [None] * peers.size
         dist.all_gather_object(by_rank, probe(), group=host)
         return by_rank
 
     host, use = dist.new_group(backend="gloo"), (DISPATCH_AND_COMBINE.name, shapes)
-    return Selector(NpuDevice().chip(), NPU).agree([use], new_graph, pool, peers)[0]
+    return Selector(NpuDevice().chip(), NPU).agree([use], None, pool, peers)[0]
 
 
 def serve(shapes, buffer_mb, rank):
     peers, device = connect(buffer_mb), NpuDevice()
-    candidate, reason = agree(shapes, peers, None)
+    candidate, reason = agree(shapes, peers)
     assert (candidate.source, reason) == ("ascend", "")
     tokens = [shapes.dispatched_tokens, 0, *[2] * (peers.size - 2)]
     with card.watching() as launches:
@@ -71,27 +70,12 @@ def test_tokens_reach_their_experts_in_the_least_buffer_that_we_ask_for(
     needed = limits.buffer_megabytes(shapes, chip, tokens)
     monkeypatch.setenv("HCCL_BUFFSIZE", "1" if chip == "A3" else str(needed))
     monkeypatch.setenv("DRY_NPU_CHIP", chip)
-    monkeypatch.setenv("DRY_NPU_DEVICES", str(ranks))
     monkeypatch.setenv("DRY_NPU_TRACE", str(tmp_path / "trace"))
     on_ranks(ranks, "hccl", partial(serve, shapes, needed))
 
     traces = "".join(each.read_text() for each in tmp_path.iterdir())
     for name, row in (("Dispatch", HIDDEN + 4), ("Combine", 2 * HIDDEN)):
         assert f"captured hccl Moe{name} sent={tokens * TOP_K * row} " in traces
-
-
-def probe_with_a_faulty_rank(rank):
-    peers, sound = connect(8), STAND_INS[COMBINE]
-    if rank == 1:
-        STAND_INS[COMBINE] = lambda *call: sound(*call).flip(0)
-    candidate, reason = agree(shapes_of(2, 4, 8), peers, NpuDevice().new_graph)
-    return candidate.source, reason
-
-
-def test_wrong_results_on_one_rank_fail_the_probe_on_all_and_leave_none_waiting():
-    for source, reason in on_ranks(2, "hccl", probe_with_a_faulty_rank):
-        assert source == "portable"
-        assert reason.startswith("the start-up probe failed on rank 1 (result 0 is off by")
 
 
 def spoil_calls(rank):

@@ -1,7 +1,10 @@
 """Engines on each chip, against transformers. `engine` itself fails on any AI-CPU launch."""
 
+import re
+
 import pytest
 
+from tests.broad_model import BroadModel
 from tests.checkpoints import DYNAMIC, STATIC, mixed, write_checkpoint
 from tests.e2e.drafts import assert_drafts_match_reference, draft_replays, run_with_drafts
 from tests.e2e.engines import (
@@ -18,6 +21,7 @@ from tests.e2e.quantised import (
     assert_matches_dequantised,
     proposals_along,
 )
+from tests.stored import copy_of_model
 from vllm_ascend_sfa.ops.catalogue import OPERATORS
 from vllm_ascend_sfa.tools.comparison.recording import make_prompts
 
@@ -97,6 +101,26 @@ def test_bf16_caches_under_dp_ep_and_dcp_with_an_idle_rank(checkpoint):
         assert replays(llm) > 0
         assert fallbacks(llm) == {}
         assert kernels(llm) >= FLOAT_ATTENTION
+
+
+def test_int8_rows_are_dispatched_in_graphs_and_sent_unevenly_in_prefills(tmp_path, monkeypatch):
+    """In the graph for one request, the second TP rank of each engine has no token."""
+    source = copy_of_model(BroadModel(num_layers=2), tmp_path / "source")
+    written = write_checkpoint(source, tmp_path, "v32-w8a8")
+    monkeypatch.setenv("DRY_NPU_TRACE", str(tmp_path / "trace"))
+    options = layout(dp=2, tp=2, ep=True) | {"additional_config": {"expert_exchange": "dispatch"}}
+    with engine(written.directory, **options) as llm:
+        assert_matches_dequantised(llm, written)
+        assert fallbacks(llm) == {}
+        assert kernels(llm) >= {"MoeDistributeDispatchV4", "MoeDistributeCombineV4"}
+
+    ranks = [text for each in tmp_path.glob("trace.*") if "replay" in (text := each.read_text())]
+    assert len(ranks) == 4
+    for trace in ranks:
+        # After the probe come two graphs with one MoE layer each. A token has four int8 rows.
+        sent = re.findall(r"captured hccl MoeDispatch sent=(\d+)", trace)
+        assert sorted(map(int, sent[-2:])) == [4 * 1028, 2 * 4 * 1028]
+        assert "eager hccl AlltoAllV" in trace.rpartition("captured hccl MoeCombine")[2]
 
 
 def test_fp16_with_a_pipeline_stage_that_starts_on_shared_topk(checkpoint, monkeypatch):

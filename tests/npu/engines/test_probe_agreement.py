@@ -7,25 +7,32 @@ from vllm.config import set_current_vllm_config
 from vllm.utils.network_utils import get_open_port
 
 from tests.dry_npu import card
+from tests.vendor.session import STAND_INS
+from vllm_ascend_sfa.dispatching import dispatcher
 from vllm_ascend_sfa.errors import ConfigurationError
 from vllm_ascend_sfa.ops import selection
 from vllm_ascend_sfa.runner.replacements import register_runner_kernels
 from vllm_ascend_sfa.runner.worker import AscendSFAWorker
+from vllm_ascend_sfa.settings.parsed import settings_of
 
 RANKS, FAULTY = 4, 1
 DCP = {"dtype": "bfloat16", "tensor_parallel_size": 2, "decode_context_parallel_size": 2}
 
 
-def start_rank(config, rendezvous, kills_device, rank):
-    """Why the operators of this rank's own layers are portable, or why it has stopped."""
+def new_worker(config, rendezvous, rank):
     parallel = config.parallel_config
     engine, own = divmod(rank, parallel.world_size)
     parallel.data_parallel_rank = parallel.data_parallel_rank_local = engine
     parallel.data_parallel_index = engine
-    refused = ["SparseFlashAttention"] * (rank == FAULTY)
     register_runner_kernels()
+    return AscendSFAWorker(config, own, own, rendezvous)
+
+
+def start_rank(config, rendezvous, rank, kills_device=False):
+    """Why the operators of this rank's own layers are portable, or why it has stopped."""
+    refused = ["SparseFlashAttention"] * (rank == FAULTY)
     with set_current_vllm_config(config):
-        worker = AscendSFAWorker(config, own, own, rendezvous)
+        worker = new_worker(config, rendezvous, rank)
         try:
             with card.refusing(*refused, then_drop_launches=kills_device):
                 worker.init_device()
@@ -44,10 +51,10 @@ def numbered(start, rank):
     return rank, start(rank)
 
 
-def start_ranks(config, kills_device=False):
+def start_ranks(config, start_rank=start_rank, **options):
     rendezvous = f"tcp://127.0.0.1:{get_open_port()}"
     with multiprocessing.get_context("fork").Pool(RANKS) as pool:
-        start = partial(start_rank, config, rendezvous, kills_device)
+        start = partial(start_rank, config, rendezvous, **options)
         # Unordered, so that an error on one rank is seen while the others wait for it.
         answers = pool.imap_unordered(partial(numbered, start), range(RANKS))
         return [answer for _, answer in sorted(answers.next(300) for _ in range(RANKS))]
@@ -73,3 +80,27 @@ def test_a_dead_card_stops_every_data_parallel_engine(make_config):
     assert errors == [errors[0]] * RANKS
     assert errors[0].startswith(f"Operator partial_attention on rank {FAULTY}: the NPU computes no")
     assert 'Add "partial_attention" to portable_operators' in errors[0]
+
+
+def start_with_a_wrong_combine(config, rendezvous, rank):
+    if rank == FAULTY:
+        sound = STAND_INS["npu_moe_distribute_combine_v2"]
+        STAND_INS["npu_moe_distribute_combine_v2"] = lambda *call: -sound(*call)
+    with set_current_vllm_config(config):
+        new_worker(config, rendezvous, rank).init_device()
+    return dispatcher(16), " ".join(settings_of(config).notices)
+
+
+def test_no_stage_dispatches_if_one_rank_combines_wrongly(make_config):
+    """Each stage has a communicator of its own, and only the faulty rank's results are wrong."""
+    config = make_config(
+        dtype="bfloat16",
+        hf_overrides={"hidden_size": 1024},
+        data_parallel_size=2,
+        pipeline_parallel_size=2,
+        enable_expert_parallel=True,
+        additional_config={"expert_exchange": "dispatch"},
+    )
+    for chosen, notices in start_ranks(config, start_with_a_wrong_combine):
+        assert chosen is None
+        assert "not dispatched" in notices and f"probe failed on rank {FAULTY} (" in notices
