@@ -60,4 +60,19 @@ def cache_spec(cache_format: CacheFormat, layout: CacheLayout) -> SparseCacheSpe
 def frees_past_blocks(config: VllmConfig) -> bool:
     """Whether vLLM's cache manager can take back the blocks that have left a window."""
     sharded = config.parallel_config.decode_context_parallel_size > 1
-    return not sharded and not config.scheduler_config.disable_hybrid_kv_cache_manager
+    if sharded or _hands_prompts_over(config):
+        return False
+    return not config.scheduler_config.disable_hybrid_kv_cache_manager
+
+
+def _hands_prompts_over(config: VllmConfig) -> bool:
+    """A prefill keeps every block. Its decode resumes one position early, may have larger blocks,
+    and under DCP puts whole prompts into its prefix cache."""
+    if (transfer := config.kv_transfer_config) is None:
+        return False
+    outer = {"kv_connector": transfer.kv_connector, "kv_role": transfer.kv_role}
+    return any(
+        each.get("kv_connector") in ("MooncakeConnectorV1", "MooncakeConnectorV2")
+        and each.get("kv_role") != "kv_consumer"
+        for each in (outer, *transfer.kv_connector_extra_config.get("connectors", ()))
+    )

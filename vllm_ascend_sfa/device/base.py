@@ -44,6 +44,7 @@ class Device(ABC):
     visible_devices_variable: ClassVar[str]
     dtypes: ClassVar[tuple[torch.dtype, ...]]  # the first is the default
     pins_memory: ClassVar[bool]
+    mooncake_protocol: ClassVar[str]
     ray_resource: ClassVar[str] = ""
     ray_noset_variables: ClassVar[tuple[str, ...]] = ()
 

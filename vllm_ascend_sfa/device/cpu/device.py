@@ -48,6 +48,7 @@ class CpuDevice(Device):
     visible_devices_variable = "VLLM_DEVICE_CONTROL_ENV_VAR_PLACEHOLDER"
     dtypes = (torch.bfloat16, torch.float16, torch.float32)
     pins_memory = False
+    mooncake_protocol = "tcp"
 
     def __init__(self) -> None:
         self._graph_pool = BufferPool()

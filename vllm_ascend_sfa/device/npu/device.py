@@ -41,6 +41,7 @@ class NpuDevice(Device):
     visible_devices_variable = placement.VISIBLE_DEVICES
     dtypes = (torch.bfloat16, torch.float16, torch.float32)
     pins_memory = True
+    mooncake_protocol = "ascend"
     ray_resource = "NPU"
     ray_noset_variables = (f"RAY_EXPERIMENTAL_NOSET_{placement.VISIBLE_DEVICES}",)
 

@@ -1,0 +1,1 @@
+"""Moving cache rows between engines, to a shared pool, and to host memory."""
