@@ -35,12 +35,13 @@ def is_valid(row):
     """vLLM's rule for DCP. The other options must have something to divide."""
     tp, pcp, dcp = row["TP"], row["PCP"], row["DCP"]
     divides = tp % dcp == 0 if pcp == 1 else dcp in (1, pcp, tp * pcp)
-    spreads_experts = row["EP"] and tp * pcp * row["DP"] > 1
+    holders = pcp * row["DP"]
     have_effect = (
         tp > 1 or not row["DSA-CP"],
         dcp > 1 or row["Interleave"] == 1,
         row["DP"] > 1 or not row["Sharded head"],
-        spreads_experts or (row["Exchange"] == "auto" and not row["EPLB"]),
+        (row["EP"] and holders > 1) or row["Exchange"] == "auto",
+        (row["EP"] and holders * tp > 1) or not row["EPLB"],
     )
     return divides and all(have_effect) and ranks(row) <= MOST_RANKS
 

@@ -4,9 +4,11 @@ import re
 import sys
 import tempfile
 import traceback
+from contextlib import ExitStack
 from pathlib import Path
 
 import tests.conftest  # noqa: F401  (the environment must be set before vLLM is imported)
+from tests.e2e.balancing import balancing, rearranging
 from tests.e2e.drafts import assert_drafts_match_reference, draft_replays, run_with_drafts
 from tests.e2e.engines import (
     assert_matches_transformers,
@@ -16,18 +18,26 @@ from tests.e2e.engines import (
     replays,
     standard_prompts,
 )
+from tests.e2e.token_split import assert_splits
 from tests.matrix.rows import FACTORS, covering_rows
 from vllm_ascend_sfa.tools.tiny_model.model import TinyModel
 
 PAGE = Path(__file__).resolve().parents[2] / "docs" / "combinations.md"
 ARCHITECTURES = {"V3.2": "deepseek_v32", "GLM": "glm_moe_dsa"}
+WAYS = {"dispatch": "dispatched", "all_to_all": "all_to_all"}
 
 
 def options_of(row):
     extra = {"enable_dsa_cp": row["DSA-CP"]}
     if row["Windows"]:
         extra["max_attention_window"] = [150, 0, 120]
+    if row["Exchange"] in WAYS:
+        extra["expert_exchange"] = row["Exchange"]
+    if row["Sharded head"]:
+        tables = "lmhead_tensor_parallel_size", "embedding_tensor_parallel_size"
+        extra["finegrained_tp_config"] = dict.fromkeys(tables, row["DP"])
     return {
+        **(balancing(num_redundant_experts=8) if row["EPLB"] else {}),
         **layout(*(row[name] for name in ("TP", "PCP", "DCP", "EP", "Interleave", "PP", "DP"))),
         **(mtp() if row["MTP"] else {}),
         "kv_cache_dtype": row["Main"],
@@ -35,12 +45,17 @@ def options_of(row):
         "enforce_eager": not row["Graphs"],
         "enable_prefix_caching": row["Prefix"],
         "additional_config": extra,
+        "worker_extension_cls": "tests.matrix.probes.MatrixProbes",
     }
 
 
 def check(row, directory):
     model = TinyModel(ARCHITECTURES[row["Model"]], mtp=row["MTP"]).write(directory)
-    with engine(model, **options_of(row)) as llm:
+    with engine(model, **options_of(row)) as llm, ExitStack() as watching:
+        if row["DSA-CP"]:
+            watching.enter_context(assert_splits(llm))
+        if row["EPLB"]:
+            watching.enter_context(rearranging(llm, every=6, random_loads=True))
         if row["MTP"]:
             assert_drafts_match_reference(llm, run_with_drafts(llm))
             assert (min(draft_replays(llm)) > 0) == row["Graphs"]
@@ -50,6 +65,10 @@ def check(row, directory):
         if row["Prefix"]:
             # Without prompt logprobs, vLLM serves the prompts that it has just seen from its cache.
             assert_matches_transformers(llm, standard_prompts(llm), prompt_logprobs=False)
+        if row["EPLB"]:
+            assert all(llm.collective_rpc("moved_layers"))
+        if way := WAYS.get(row["Exchange"]):
+            assert all(way in taken for taken in llm.collective_rpc("ways_taken"))
 
 
 def result_of(row):
