@@ -1,7 +1,7 @@
 """The layouts and loads that are counted."""
 
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -30,6 +30,8 @@ class Layout:
     dp: int = 1
     tp: int = 1
     dcp: int = 1
+    pcp: int = 1
+    options: dict[str, object] = field(default_factory=dict)
 
     def write_model(self, folder: Path) -> None:
         """Only its description: the rank loads dummy weights."""
@@ -53,10 +55,12 @@ class Layout:
             "data_parallel_size_local": 1,
             "tensor_parallel_size": self.tp,
             "decode_context_parallel_size": self.dcp,
+            "prefill_context_parallel_size": self.pcp,
             "enable_expert_parallel": True,
             "distributed_executor_backend": "mp",
             "kv_cache_dtype": "int8",
             "attention_config": {"indexer_kv_dtype": "int8"},
+            "additional_config": dict(self.options),
             "block_size": BLOCK_SIZE,
             "max_model_len": 4 * most_tokens,
             "max_num_seqs": max(*decodes, *(load.prompts for load in self.loads), 1),
@@ -76,10 +80,13 @@ def _prefills(tokens: int) -> tuple[Load, ...]:
 
 _GLM, _V32 = "glm-5.2", "deepseek-v3.2"
 _PREFILL, _DECODE = Load("prefill", 4096), Load("decode", 32)
+_GATHERING = {"expert_exchange": "gather", "enable_dsa_cp": False}
 LAYOUTS = {
     "dp2_tp8": Layout(_V32, (_PREFILL, Load("decode", 16)), dp=2, tp=8),
     "tp16_dcp16": Layout(_V32, (Load("prefill", 4096, prompts=8), _DECODE), tp=16, dcp=16),
     "dp8_tp4": Layout(_GLM, (*_prefills(4096), _DECODE), dp=8, tp=4),
+    "dp8_tp4_gather": Layout(_GLM, (_PREFILL, _DECODE), dp=8, tp=4, options=_GATHERING),
+    "pcp4_tp8": Layout(_GLM, (Load("prefill", 16384),), pcp=4, tp=8),
     "dp32": Layout(_GLM, (*_prefills(8192), _DECODE), dp=32),
     "dp4_tp16": Layout(_GLM, (_PREFILL, _DECODE), dp=4, tp=16),
     "dp128": Layout(_V32, (_PREFILL, _DECODE), dp=128),

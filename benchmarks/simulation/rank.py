@@ -70,7 +70,7 @@ class Rank:
         layout.write_model(folder)
         arguments = layout.engine_arguments() | {"worker_cls": f"{__name__}.Worker"}
         self.config: VllmConfig = EngineArgs(str(folder), **arguments).create_engine_config()
-        join_peers(layout.dp * layout.tp)
+        join_peers(self.config.parallel_config.world_size_across_dp)
         self._core = EngineCore(self.config, UniProcExecutor, False)
         self._worker = self._core.model_executor.driver_worker.worker
         self._own_tokens = itertools.count(1)
@@ -121,7 +121,7 @@ class Rank:
             "peak_bytes": tally.peak_bytes,
         }
         if load.phase == "prefill":
-            fetched = counts.picked_rows * parallel.tensor_parallel_size
+            fetched = counts.picked_rows * parallel.world_size
             row["rows_per_pick"] = fetched / (load.tokens * model.top_k)
         if load.prompts > 1:
             row["gathers_per_shared_block"] = self._gathers_per_shared_block(load, counts)
