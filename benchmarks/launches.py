@@ -38,7 +38,9 @@ def run_engines(plugin: str, cases: list[str], folder: Path) -> None:
 def count(plugin: str, name: str, folder: Path) -> list[Row]:
     case, steps, rows = CASES[name], traces.first_rank(folder / name), []
     for sampling, (step, mixed) in counts.chosen_steps(steps, case).items():
-        (folder.parent / f"{plugin}-{name}-{sampling}.txt").write_text(counts.listing(step))
+        for kind, listed in ((sampling, step), (f"{sampling}-mixed", mixed)):
+            if listed is not None:
+                (folder.parent / f"{plugin}-{name}-{kind}.txt").write_text(counts.listing(listed))
         rows.append({"plugin": plugin, "case": name, "sampling": sampling})
         rows[-1] |= counts.figures(step, case) | counts.mixed_figures(mixed)
     if (plugin, name) == ("ours", BESIDE_WIDE_DCP):
