@@ -1,7 +1,8 @@
-"""One layer's experts on real ranks, forked from this process, with routing that a test bends."""
+"""Looking at the experts' exchange: in an engine, or in one layer on ranks forked from here."""
 
 import multiprocessing
 import traceback
+from collections import Counter
 from contextlib import contextmanager
 from datetime import timedelta
 
@@ -12,17 +13,39 @@ from vllm.distributed import parallel_state
 from vllm.forward_context import set_forward_context
 from vllm.model_executor.model_loader import get_model
 
-from tests import frugal
+from tests.e2e.probes import WorkerProbes
 from vllm_ascend_sfa.device import current_device
 from vllm_ascend_sfa.dispatching import connect_dispatcher
 from vllm_ascend_sfa.layers import register_layers
+from vllm_ascend_sfa.moe.block import MoEBlock
 from vllm_ascend_sfa.operators import agree_on_operators
 from vllm_ascend_sfa.runner.shims import install_shims
 
-frugal.prepare_to_fork()
-
 MOE_LAYER = 1
 _PATIENCE = timedelta(seconds=120)
+
+
+class WayProbes(WorkerProbes):
+    def ways_taken(self):
+        runner = self.model_runner
+        models = torch.nn.ModuleList(filter(None, (runner.get_model(), runner.get_draft_model())))
+        blocks = [each for each in models.modules() if isinstance(each, MoEBlock)]
+        return dict(sum((each.ways_taken for each in blocks), Counter()))
+
+
+def exchange(hint):
+    """An engine's options for that hint, and for `ways_taken`."""
+    return {
+        "additional_config": {"expert_exchange": hint},
+        "worker_extension_cls": "tests.e2e.expert_ranks.WayProbes",
+    }
+
+
+def ways_taken(llm):
+    """The calls of layers in eager steps and captures, by way. All ranks must agree."""
+    first, *others = llm.collective_rpc("ways_taken")
+    assert others == [first] * len(others)
+    return Counter(first)
 
 
 def on_ranks(config, folder, work):

@@ -6,18 +6,22 @@ import pytest
 from vllm import SamplingParams
 
 from tests.e2e.drafts import assert_drafts_match_reference, draft_replays, run_with_drafts
-from tests.e2e.engines import assert_matches_transformers, engine, layout, mtp, replays
+from tests.e2e.engines import ON_CPU, assert_matches_transformers, engine, layout, mtp, replays
+from tests.e2e.expert_ranks import exchange, ways_taken
 from vllm_ascend_sfa.tools.comparison.recording import make_prompts
 
+# With the hint for the experts' exchange, and the way that decodes then take.
 LAYOUTS = {
-    "dp2-ep": layout(dp=2, ep=True),
-    "dp2-pcp2-ep": layout(dp=2, pcp=2, ep=True),
+    "dp2-ep": (layout(dp=2, ep=True), "dispatch", "dispatched" if ON_CPU else "gathered"),
+    "dp2-pcp2-ep": (layout(dp=2, pcp=2, ep=True), "all_to_all", "gathered"),
 }
 
 
 @pytest.fixture(scope="module", params=LAYOUTS)
 def llm(request, checkpoint):
-    with engine(checkpoint(mtp=True), **LAYOUTS[request.param], **mtp()) as running:
+    options, hint, way_of_decodes = LAYOUTS[request.param]
+    with engine(checkpoint(mtp=True), **options, **exchange(hint), **mtp()) as running:
+        running.way_of_decodes = way_of_decodes
         yield running
 
 
@@ -34,6 +38,7 @@ def test_uneven_ranks_draft_and_answer_as_one_rank_does(llm):
     assert_drafts_match_reference(llm, run_with_drafts(llm))
     assert replays(llm) > 0
     assert min(draft_replays(llm)) > 0
+    assert set(ways_taken(llm)) == {llm.way_of_decodes, "all_to_all"}
 
 
 def test_each_token_gets_its_own_experts_output(llm):
@@ -44,7 +49,7 @@ def test_each_token_gets_its_own_experts_output(llm):
 def test_an_idle_rank_keeps_step_and_writes_nothing(llm):
     llm.ranks = [1]
     assert_matches_transformers(llm, make_prompts([140]), new_tokens=6)
-    before = llm.collective_rpc("cache_digest")
+    before, ways_before = llm.collective_rpc("cache_digest"), ways_taken(llm)
 
     llm.ranks = [0]
     assert_matches_transformers(llm, make_prompts([300], seed=1))
@@ -52,8 +57,7 @@ def test_an_idle_rank_keeps_step_and_writes_nothing(llm):
     idle = slice(len(after) // 2, None)
     assert after[idle] == before[idle]
     assert after[0] != before[0]
-    (count,) = set(llm.collective_rpc("expert_collectives"))
-    assert count > 0
+    assert (ways_taken(llm) - ways_before)["all_to_all"] > 0
 
 
 def test_a_step_of_one_token_reaches_every_tp_rank(checkpoint):

@@ -10,14 +10,14 @@ from vllm.distributed.parallel_state import get_ep_group, get_tp_group
 
 from tests.checkpoints import write_checkpoint
 from tests.e2e.engines import ON_CPU, layout
-from tests.e2e.expert_ranks import MOE_LAYER, favour, holder, load_experts, on_ranks, step
+from tests.e2e.expert_ranks import MOE_LAYER, exchange, favour, holder, load_experts, on_ranks, step
 from tests.ut.steps import randn
 from vllm_ascend_sfa.tools.comparison.compare import ROUNDING_ALLOWANCE
 from vllm_ascend_sfa.tools.reference.logprobs import load_model
 
 pytestmark = pytest.mark.skipif(not ON_CPU, reason="its ranks are forked, and meet over gloo")
 
-HIDDEN, TOP_K, LARGEST_STEP = 192, 4, 24
+HIDDEN, TOP_K, LARGEST_STEP = 192, 4, 40
 # The 16 experts lie on the ranks in order, and a token picks from two groups of four.
 ROUTINGS = {"even": (), "first rank": (0, 1, 2, 3), "last rank": (12, 13, 14, 15), "hot": (5,)}
 
@@ -153,29 +153,56 @@ FORMATS = [
 
 
 def test_every_way_and_format_under_dp_and_tp(judge):
-    """A holder of one token leaves its second rank without any."""
+    """The steps are too large to pool. A holder of one token leaves its second rank none."""
     cases = [
         Case(hint, tokens, routing, split)
         for hint in WAYS
-        for tokens in ((24, 24), (23, 1), (1, 1))
+        for tokens in ((40, 40), (39, 1), (1, 33))
         for routing in ROUTINGS
         for split in ((), (0,), (0, 1))
     ] + [
-        Case(hint, (23, 5), routing, split, *weights)
+        Case(hint, (39, 5), routing, split, *weights)
         for hint in WAYS
         for weights in FORMATS
         for routing, split in (("even", ()), ("last rank", (0,)))
     ]
     seen = judge(cases, **layout(dp=2, tp=2, ep=True))
     for case, (way, _, _) in seen.items():
-        assert way == {"gather": "pooled"}.get(case.hint, WAYS[case.hint]), case
+        assert way == WAYS[case.hint], case
 
-    # All 48 tokens want the four experts of one rank, which has room for 15 such in a round.
-    _, received, sent = seen[Case("all_to_all", (24, 24), "first rank")]
-    assert received == ([12] * 4, [0] * 4, [0] * 4, [0] * 4)
-    assert [sum(rounds) for rounds in sent] == [12] * 4
+    # All 80 tokens want the four experts of one rank, which has room for 25 such in a round.
+    _, received, sent = seen[Case("all_to_all", (40, 40), "first rank")]
+    assert received == ([20] * 4, [0] * 4, [0] * 4, [0] * 4)
+    assert [sum(rounds) for rounds in sent] == [20] * 4
 
 
 def test_ranks_with_unequal_numbers_of_experts(judge):
     cases = [Case("all_to_all", (24, 1, 17), routing) for routing in ROUTINGS]
     assert {way for way, _, _ in judge(cases, **layout(dp=3, ep=True)).values()} == {"all_to_all"}
+
+
+def test_without_ep_every_hint_gathers(judge):
+    """Each rank has a slice of every expert, so there is no rank to leave out."""
+    cases = [Case(hint, (24, 7), "hot") for hint in ("dispatch", "all_to_all")]
+    assert {way for way, _, _ in judge(cases, **layout(dp=2)).values()} == {"gathered"}
+
+
+def test_the_profile_has_the_peak_of_the_worst_routing_on_every_rank(models, make_config, tmp_path):
+    """Its own tokens are all alike, and would leave most ranks without work."""
+    options = layout(dp=4, ep=True) | exchange("all_to_all") | {"enforce_eager": True}
+    config = make_config(models(None, "float32")[0], max_num_batched_tokens=256, **options)
+
+    def work():
+        block, x = load_experts(config), randn(256, HIDDEN, seed=holder())
+
+        def peak(favoured, profiles=False):
+            favour(block.routed_experts.e_score_correction_bias, favoured)
+            with step(config, (256,) * 4, profiles):
+                return current_device().peak_memory(lambda: block(x, x))
+
+        spread = 0, 1, 4, 5
+        return peak(spread, profiles=True), [peak(each) for each in (*ROUTINGS.values(), spread)]
+
+    profiled, peaks = zip(*on_ranks(config, tmp_path, work), strict=True)
+    worst = max(map(max, peaks))
+    assert worst <= min(profiled) <= max(profiled) <= 1.5 * worst

@@ -2,8 +2,6 @@
 
 That rank sends back the weighted sum of those experts' results. The sizes of the messages depend
 on the routing, so the host reads them once in each layer, and no graph can hold this.
-
-Experts are named by their slots: a rank's number times the slots of a rank, plus the place there.
 """
 
 from functools import cache

@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterable
-from dataclasses import replace
 from typing import Any, cast
 
 import torch
@@ -10,15 +9,12 @@ import torch.nn.functional as F
 from torch import Tensor
 from vllm.config import get_current_vllm_config
 from vllm.distributed.parallel_state import get_ep_group, get_tp_group
-from vllm.forward_context import get_forward_context
 from vllm.model_executor.layers.fused_moe import RoutedExperts
 from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
 from vllm.model_executor.models.deepseek_v2 import DeepseekV2MLP
 
 from vllm_ascend_sfa.device import current_device
 from vllm_ascend_sfa.device.side_stream import run_aside
-from vllm_ascend_sfa.dispatching import dispatcher
-from vllm_ascend_sfa.moe.all_to_all import AllToAll
 from vllm_ascend_sfa.moe.exchange import (
     Pool,
     busiest_holders_tokens,
@@ -29,10 +25,12 @@ from vllm_ascend_sfa.moe.exchange import (
 from vllm_ascend_sfa.moe.method import RoutedExpertsMethod
 from vllm_ascend_sfa.moe.mlp import takes_token_scales, use_operators
 from vllm_ascend_sfa.moe.replicas import Replicas
-from vllm_ascend_sfa.moe.ways import ExchangeSizes, Way, choose_way, smaller_steps_bytes
+from vllm_ascend_sfa.moe.sending import Sender
+from vllm_ascend_sfa.moe.ways import ExchangeSizes, Way, choose_way
 from vllm_ascend_sfa.operators import operators_for
+from vllm_ascend_sfa.ops.dispatch.operands import WaitForShared
 from vllm_ascend_sfa.ops.experts import COMBINE_EXPERTS, ROUTE_EXPERTS
-from vllm_ascend_sfa.ops.experts.operands import ExpertRows, Held, Loads
+from vllm_ascend_sfa.ops.experts.operands import ExpertRows, Held
 from vllm_ascend_sfa.ops.linear.operands import Int8Rows
 from vllm_ascend_sfa.ops.shapes import Routing
 from vllm_ascend_sfa.settings.parsed import settings_of
@@ -57,16 +55,8 @@ class MoEBlock(MoERunner):
             layer.top_k, layer.num_expert_group or 1, layer.topk_group or 1, layer.renormalize
         )
         self._held, self._local_ids = _held_experts(layer)
-        self._slots = _slots_of_experts(layer)
-        self._dispatcher = dispatcher(layer.global_num_experts)
-        self.sizes = replace(
-            ExchangeSizes.of(config, current_device().chip()),
-            local_experts=-(-layer.global_num_experts // layer.moe_config.ep_size),
-            # Slots need ids in ranges. vLLM gives up any other placement under DP and PCP.
-            whole_experts=layer.moe_config.use_ep and self._local_ids is None,
-            int8=self._method.rounds_rows,
-            most_dispatched=self._dispatcher.most_tokens if self._dispatcher else 0,
-        )
+        self._sender = Sender(layer, self._ops, ExchangeSizes.of(config, current_device().chip()))
+        self.sizes = self._sender.sizes
         self.ways_taken: Counter[str] = Counter()  # by eager steps and captures
         self._overlaps = (
             current_device().chip() is not None
@@ -110,13 +100,7 @@ class MoEBlock(MoERunner):
 
         rows = None if way is Way.DISPATCHED else self._method.rows_of(x)
         wait_for_shared = run_aside(lambda: self._shared(x, rows), x.device, self._overlaps)
-        if tp.world_size == 1:
-            return self._send(way, x, rows, len(x), wait_for_shared)
-        own = _own_tokens(len(x))
-        routed = self._send(way, x[own], _rows_at(rows, own), len(x), lambda: None)
-        if (total := wait_for_shared()) is None:
-            total = torch.zeros_like(x)
-        total[own].add_(routed)
+        total = self._send(x, rows, _own_tokens(len(x)), len(x), wait_for_shared)
         return tp.all_reduce(total)
 
     def on_share(self, x: Tensor, tokens: int, shared: SharedExpert, aside: bool = True) -> Tensor:
@@ -135,13 +119,7 @@ class MoEBlock(MoERunner):
             lambda: self._scaled(shared(x, rows)), x.device, self._overlaps and aside
         )
         own = _own_tokens(tokens)
-        if (real := slice(own.stop - own.start)).stop == len(x):
-            return self._send(way, x, rows, tokens, wait_for_shared)
-        routed = self._send(way, x[real], _rows_at(rows, real), tokens, lambda: None)
-        if (total := wait_for_shared()) is None:
-            total = torch.zeros_like(x)
-        total[real].add_(routed)
-        return total
+        return self._send(x, rows, slice(0, own.stop - own.start), tokens, wait_for_shared)
 
     @property
     def _method(self) -> RoutedExpertsMethod:
@@ -203,42 +181,29 @@ class MoEBlock(MoERunner):
 
     def _send(
         self,
-        way: Way,
         x: Tensor,
         rows: Tensor | Int8Rows | None,
+        own: slice,
         tokens: int,
-        shared: Callable[[], Tensor | None],
+        shared: WaitForShared,
     ) -> Tensor:
-        """The whole results of x, this rank's part of the holder's `tokens`."""
-        busiest = busiest_holders_tokens(tokens)
-        if len(x):
-            weights, slots = self._route(x, slice(0, len(x)), _own_tokens(tokens).start)
-            if self._slots is not None:
-                slots = self._slots.index_select(0, slots.view(-1)).view_as(slots)
+        """What `shared` gives for x, plus the routed results in its `own` rows.
+
+        Those are this rank's part of the holder's `tokens`.
+        """
+        sent, rows, busiest = x[own], _rows_at(rows, own), busiest_holders_tokens(tokens)
+        if len(sent):
+            routes = self._route(sent, slice(0, len(sent)), _own_tokens(tokens).start)
         else:
             weights = x.new_empty(0, self.sizes.top_k, dtype=torch.float32)
-            slots = x.new_empty(0, self.sizes.top_k, dtype=torch.int32)
-
-        # Only the memory profile runs without attention.
-        profiles = get_forward_context().attn_metadata is None
-        if profiles:
-            x.new_empty(smaller_steps_bytes(self.sizes, busiest), dtype=torch.int8)
-        if way is Way.DISPATCHED:
-            assert self._dispatcher is not None
-            most, int8 = self.sizes.share(busiest), self.sizes.int8
-            return self._dispatcher.run(x, slots, weights, most, int8, self._run_sorted, shared)
-        assert rows is not None
-        dtype, here = self.moe_config.in_dtype, self.routed_experts.local_num_experts
-        all_to_all = AllToAll(self._ops, self.sizes, dtype, here, self._run_sorted)
-        if profiles:
-            all_to_all.rehearse(rows, busiest)
-            shared()
-            return torch.zeros_like(x)
-        return all_to_all(rows, slots, weights, busiest, shared)
-
-    def _run_sorted(self, rows: Tensor | Int8Rows, counts: Tensor) -> Tensor:
-        layer = self.routed_experts
-        return self._method.run(layer, rows, Loads(counts), Held(0, len(counts))).rows
+            routes = weights, weights.view(torch.int32)
+        if len(sent) == len(x):
+            return self._sender(sent, rows, *routes, busiest, shared)
+        routed = self._sender(sent, rows, *routes, busiest, lambda: None)
+        if (total := shared()) is None:
+            total = torch.zeros_like(x)
+        total[own].add_(routed)
+        return total
 
     def _shared(self, x: Tensor, rows: Tensor | Int8Rows | None) -> Tensor | None:
         """Each holder has the whole shared expert, so in a pool only one of them runs it."""
@@ -282,16 +247,6 @@ def _rows_at(rows: Tensor | Int8Rows | None, part: slice) -> Tensor | Int8Rows |
     if isinstance(rows, Int8Rows):
         return Int8Rows(rows.values[part], cast(Tensor, rows.scales)[part])
     return None if rows is None else rows[part]
-
-
-def _slots_of_experts(layer: RoutedExperts) -> Tensor | None:
-    """The slot of each expert, as `all_to_all.py` numbers them. None if that is its id."""
-    total, ranks = layer.global_num_experts, layer.moe_config.ep_size
-    each, left_over = divmod(total, ranks)
-    if not left_over:
-        return None
-    table = [r * (each + 1) + at for r in range(ranks) for at in range(each + (r < left_over))]
-    return torch.tensor(table, dtype=torch.int32)
 
 
 def _held_experts(layer: RoutedExperts) -> tuple[Held, Tensor | None]:
