@@ -12,6 +12,7 @@ from tests.checkpoints import write_checkpoint
 from tests.e2e.engines import ON_CPU, layout
 from tests.e2e.expert_ranks import MOE_LAYER, exchange, favour, holder, load_experts, on_ranks, step
 from tests.ut.steps import randn
+from vllm_ascend_sfa.device import current_device
 from vllm_ascend_sfa.tools.comparison.compare import ROUNDING_ALLOWANCE
 from vllm_ascend_sfa.tools.reference.logprobs import load_model
 
