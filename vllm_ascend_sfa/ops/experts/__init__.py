@@ -41,7 +41,7 @@ def _expect_choices(x: Tensor, experts: Tensor | Loads, held: Held, count: int) 
 def _sort_choices(ids: Tensor, held: Held, count: int, rows: int) -> None:
     """Order those of `ids` [T, top_k] that are among the `count` held ones. They are `rows` in all.
 
-    Choices of one id keep their order.
+    Choices of one id may come in any order.
     """
     _expect_choices(ids, ids, held, count)
     if not 0 < rows <= ids.numel():

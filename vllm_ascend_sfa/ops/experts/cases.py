@@ -5,11 +5,13 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from vllm_ascend_sfa.cache.batch import segment_of_indices
 from vllm_ascend_sfa.ops.cases import EXACT, FP32_ERROR, HALF_ERROR, TOKENS, Inputs, ProbeCase
 from vllm_ascend_sfa.ops.experts.operands import (
     ExpertRows,
     Held,
     Int4Weights,
+    SortedChoices,
     down_scale_dtype,
     int4_weights,
 )
@@ -35,7 +37,13 @@ def sort_choices(inputs: Inputs) -> list[ProbeCase]:
     count, (ids, held) = _sizes(inputs)[0], _choices(inputs)
     on_host = ids.cpu()
     rows = int(((held.first <= on_host) & (on_host < held.first + count)).sum())
-    return [ProbeCase((ids, held, count, rows), (EXACT,) * 3)]
+
+    def token_and_id_of_each_choice(returned: SortedChoices) -> Sequence[Tensor]:
+        tokens, counts, row_of_choice = (tensor.cpu() for tensor in returned)
+        of_rows = torch.stack([tokens, segment_of_indices(counts.cumsum(0).int(), rows)])
+        return counts, of_rows[:, row_of_choice.long()].masked_fill_(row_of_choice < 0, -1)
+
+    return [ProbeCase((ids, held, count, rows), (EXACT, EXACT), token_and_id_of_each_choice)]
 
 
 def run_experts(inputs: Inputs) -> list[ProbeCase]:
