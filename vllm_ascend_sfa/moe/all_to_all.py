@@ -135,9 +135,7 @@ class AllToAll:
             notes = weights.new_empty(0, 2 * self._sizes.top_k + len(scales))
             return values, notes, slots.view(-1)
         ranks = self._sizes.ranks
-        tokens, _, row_of_choice = self._ops[SORT_CHOICES](
-            receivers, Held(0, ranks + 1), ranks, total
-        )
+        tokens, _, row_of_choice = self._sort(receivers, Held(0, ranks + 1), ranks, total)
         notes = torch.cat([slots.float(), weights, *scales], 1)
         return values.index_select(0, tokens), notes.index_select(0, tokens), row_of_choice
 
@@ -147,9 +145,7 @@ class AllToAll:
         if not choices:
             return values.new_empty(values.shape, dtype=self._dtype)
         slots, weights = notes[:, :top_k].int(), notes[:, top_k : 2 * top_k].contiguous()
-        tokens, counts, row_of_choice = self._ops[SORT_CHOICES](
-            slots, self._held, self._experts_here, choices
-        )
+        tokens, counts, row_of_choice = self._sort(slots, self._held, self._experts_here, choices)
         rows: Tensor | Int8Rows
         rows = values = values.index_select(0, tokens)
         if values.dtype == torch.int8:
@@ -157,6 +153,17 @@ class AllToAll:
         results = ExpertRows(self._run_experts(rows, counts), row_of_choice)
         del rows, values
         return self._ops[COMBINE_EXPERTS](results, weights, None)
+
+    def _sort(
+        self, ids: Tensor, held: Held, count: int, rows: int
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """The token of each sorted row, the rows of each id, and the row of each choice.
+
+        Given the tokens themselves, the vendor's sort would make room for the choices of all ranks.
+        """
+        numbers = torch.arange(len(ids), dtype=torch.float32, device=ids.device)
+        tokens, counts, row_of_choice = self._ops[SORT_CHOICES](numbers, ids, held, count, rows)
+        return tokens.int(), counts, row_of_choice
 
 
 def _parts(rows: Tensor | Int8Rows) -> tuple[Tensor, list[Tensor]]:

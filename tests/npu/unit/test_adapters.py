@@ -309,8 +309,8 @@ def test_foreign_experts_add_nothing(local_experts):
     assert (through_npu(partial(run, STOCK), weights, *arguments) == 0).all()
 
 
-# Dense attention is called only for runs of queries, and a run is never empty.
-@pytest.mark.parametrize("name", [name for name in STOCK if name != "dense_attention"])
+# Those two are called only where the host knows that there are rows.
+@pytest.mark.parametrize("name", sorted(STOCK.keys() - {"dense_attention", "sort_choices"}))
 def test_no_tokens_means_no_vendor_call(name):
     def without_tokens(tensor):
         return tensor[:0] if tensor.shape[0] == 8 else tensor

@@ -38,12 +38,13 @@ def _expect_choices(x: Tensor, experts: Tensor | Loads, held: Held, count: int) 
         raise ValueError(f"{count} experts do not fit {held}")
 
 
-def _sort_choices(ids: Tensor, held: Held, count: int, rows: int) -> None:
+def _sort_choices(labels: Tensor, ids: Tensor, held: Held, count: int, rows: int) -> None:
     """Order those of `ids` [T, top_k] that are among the `count` held ones. They are `rows` in all.
 
-    Choices of one id may come in any order.
+    Each gets its token's label, from `labels` [T]. Choices of one id may come in any order.
     """
-    _expect_choices(ids, ids, held, count)
+    expect("labels", labels, len(ids), dtype=torch.float32)
+    _expect_choices(labels, ids, held, count)
     if not 0 < rows <= ids.numel():
         raise ValueError(f"{ids.numel()} choices cannot fill {rows} rows")
 

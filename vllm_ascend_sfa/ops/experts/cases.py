@@ -38,12 +38,13 @@ def sort_choices(inputs: Inputs) -> list[ProbeCase]:
     on_host = ids.cpu()
     rows = int(((held.first <= on_host) & (on_host < held.first + count)).sum())
 
-    def token_and_id_of_each_choice(returned: SortedChoices) -> Sequence[Tensor]:
-        tokens, counts, row_of_choice = (tensor.cpu() for tensor in returned)
-        of_rows = torch.stack([tokens, segment_of_indices(counts.cumsum(0).int(), rows)])
+    def label_and_id_of_each_choice(returned: SortedChoices) -> Sequence[Tensor]:
+        labels, counts, row_of_choice = (tensor.cpu() for tensor in returned)
+        of_rows = torch.stack([labels, segment_of_indices(counts.cumsum(0).int(), rows)])
         return counts, of_rows[:, row_of_choice.long()].masked_fill_(row_of_choice < 0, -1)
 
-    return [ProbeCase((ids, held, count, rows), (EXACT, EXACT), token_and_id_of_each_choice)]
+    arguments = inputs.normal(TOKENS).float(), ids, held, count, rows
+    return [ProbeCase(arguments, (EXACT, EXACT), label_and_id_of_each_choice)]
 
 
 def run_experts(inputs: Inputs) -> list[ProbeCase]:

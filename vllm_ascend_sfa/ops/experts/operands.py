@@ -28,7 +28,7 @@ class Loads(NamedTuple):
 class SortedChoices(NamedTuple):
     """A row for each choice that is held, in the order of their ids."""
 
-    tokens: Tensor  # int32: the token of each row
+    labels: Tensor  # fp32: that of each row's token
     counts: Tensor  # int64: the rows of each id
     row_of_choice: Tensor  # int32 [T * top_k], or -1 for an id that is not held
 

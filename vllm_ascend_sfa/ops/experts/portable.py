@@ -46,14 +46,15 @@ def route_experts(
     return weights.mul_(scale), experts.int()
 
 
-def sort_choices(ids: Tensor, held: Held, count: int, rows: int) -> SortedChoices:
+def sort_choices(labels: Tensor, ids: Tensor, held: Held, count: int, rows: int) -> SortedChoices:
     local = ids.flatten() - held.first
     local.masked_fill_((local < 0) | (local >= count), -1)
     places, _ = _place_in_tiles(local, count, 1)
     choices = torch.arange(len(local), dtype=torch.int32, device=ids.device)
     tokens = choices.new_zeros(len(local) + 1).scatter_(0, places, choices // ids.shape[1])
     counts = local.new_zeros(count + 1).scatter_add_(0, local + 1, torch.ones_like(local))
-    return SortedChoices(tokens[:rows], counts[1:].long(), places.masked_fill_(local < 0, -1))
+    labels = labels.index_select(0, tokens[:rows])
+    return SortedChoices(labels, counts[1:].long(), places.masked_fill_(local < 0, -1))
 
 
 def run_experts(

@@ -46,11 +46,9 @@ def route_experts(
     return (weights if routing.renormalise else scores.gather(1, experts.long()) * scale), experts
 
 
-def sort_choices(ids: Tensor, held: Held, count: int, rows: int) -> SortedChoices:
-    """It sorts the tokens' numbers, since not every CANN can keep its result to the held rows."""
-    numbers = torch.arange(len(ids), dtype=torch.float32, device=ids.device).unsqueeze(1)
-    tokens, row_of_choice, counts, _ = _sort(numbers, None, ids, held, count)
-    return SortedChoices(tokens[:rows, 0].int(), counts, row_of_choice)
+def sort_choices(labels: Tensor, ids: Tensor, held: Held, count: int, rows: int) -> SortedChoices:
+    labels, row_of_choice, counts, _ = _sort(labels.unsqueeze(1), None, ids, held, count)
+    return SortedChoices(labels[:rows, 0], counts, row_of_choice)
 
 
 def run_experts(
