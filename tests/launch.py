@@ -9,7 +9,7 @@ from pathlib import Path
 
 from tests.checkpoints import DESCRIPTION, RECIPES, scheme_of
 
-EXAMPLES = Path(__file__).parents[1] / "examples"
+EXAMPLES = Path(__file__).resolve().parents[1] / "examples"
 CONFIGS = EXAMPLES / "configs"
 
 _ATTENTION = ("q_a_proj", "kv_a_proj_with_mqa", "q_b_proj", "kv_b_proj", "o_proj", "indexer.wq_b")

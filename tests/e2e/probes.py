@@ -17,7 +17,7 @@ from vllm_ascend_sfa.device import current_device
 from vllm_ascend_sfa.indexer.layer import IndexerLayer
 from vllm_ascend_sfa.indexer.metadata import AscendSFAIndexerMetadataBuilder
 from vllm_ascend_sfa.ops.operator import Operators
-from vllm_ascend_sfa.tools.plan.estimates import activation_bytes, sampling_bytes
+from vllm_ascend_sfa.tools.plan.estimates import estimate_peaks
 
 _KINDS = {"main": AttentionLayer, "indexer": IndexerLayer}
 # Every float type reads all ones as NaN, and so do the int8 caches, through their scales.
@@ -63,8 +63,8 @@ class WorkerProbes(LaunchProbes):
 
     def activations(self):
         """The bytes that `plan` estimates, and those that the memory profile has measured."""
-        estimates = activation_bytes(self.vllm_config), sampling_bytes(self.vllm_config)
-        return [max(estimates), self.profiled_memory.activations]
+        peaks = estimate_peaks(self.vllm_config, current_device().chip())
+        return [max(peaks), self.profiled_memory.activations]
 
     def watch_peak_memory(self, method):
         """From now on, `peak_memory` is the most that any call of the runner's method allocates."""

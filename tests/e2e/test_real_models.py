@@ -18,6 +18,7 @@ from vllm.utils.torch_utils import set_default_torch_dtype
 from tests.checkpoints import DESCRIPTION, FLOAT, FP8_CONFIG, RECIPES, quantise, scheme_of
 from tests.e2e.engines import ON_CPU
 from tests.launch import CONFIGS, EXAMPLES, describe_model, script_arguments
+from tests.ut.settings.test_launch_scripts import DEPLOYMENTS, arguments_of
 from vllm_ascend_sfa.checkpoint.loader import float_weights, placements_of
 from vllm_ascend_sfa.checkpoint.manifest import Manifest
 from vllm_ascend_sfa.checkpoint.reading import checked
@@ -180,3 +181,35 @@ def test_the_real_launch_scripts_fit_one_a3_host(figures, tmp_path, script, mode
     assert result["fits"] and "EP 16" in result["layout"]
     assert result["cache_bytes_per_token_per_rank"] == size
     assert not result["translated"] and not result["ignored"]
+
+
+@pytest.fixture(scope="module")
+def described(tmp_path_factory):
+    return cache(lambda name, recipe: describe_model(tmp_path_factory.mktemp(name), name, recipe))
+
+
+# Those that fill their cards most, and those with the largest steps.
+@pytest.mark.parametrize(
+    ("name", "recipe"),
+    [
+        ("V3.2 prefill", "v32-w8a8"),
+        ("V3.2 nightly DCP", "v32-w8a8"),
+        ("GLM-5 W8A8 on one A3", "glm5-w8a8"),
+        ("GLM-5 W4A8 on one A2", "glm5-w4a8"),
+        ("GLM-5.2 on one A3", "glm5-w4a8"),
+        ("GLM-5.2 decode", "glm5-w8a8"),
+        ("GLM-5.1 nightly", "glm51-w8a8"),
+    ],
+)
+def test_vllm_ascends_published_commands_fit(figures, described, name, recipe):
+    arguments = arguments_of(DEPLOYMENTS[name], lambda model: described(model, recipe))
+    assert figures(*arguments, "--card", "A2" if "A2" in name else "A3")["fits"]
+
+
+def test_32_engines_with_long_prefills_need_little_beside_weights_and_caches(figures, described):
+    """No A3 holds the model's own million tokens without DCP, so the length must be given."""
+    flags = described("glm-5.2", "glm5-w8a8"), "-dp", 32, "-ep", "--max-num-batched-tokens", 8192
+    assert figures(*flags)["estimated_other_bytes_per_rank"] <= 10 << 30
+    result = figures(*flags, "--card", "A3", "--max-model-len", 65536)
+    assert result["fits"]
+    assert sum(result["other_bytes"].values()) == result["estimated_other_bytes_per_rank"]

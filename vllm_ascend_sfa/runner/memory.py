@@ -14,9 +14,23 @@ from vllm_ascend_sfa.errors import ConfigurationError
 from vllm_ascend_sfa.models import model_dtype, model_spec
 from vllm_ascend_sfa.operators import operator_workspace_bytes
 from vllm_ascend_sfa.runner.model_runner import AscendSFAModelRunner
+from vllm_ascend_sfa.runner.step_memory import (
+    attention_bytes,
+    largest_steps,
+    layer_steps,
+    peak_bytes,
+)
 
 # Verification widens the sampled drafts' logits to fp32, and takes their log-softmax.
 _LIVE_DRAFT_LOGITS = 2
+
+
+class Peaks(NamedTuple):
+    """The bytes of tensors that are alive together."""
+
+    largest_step: int
+    captured_step: int
+    sampling: int
 
 
 class MemoryProfile(NamedTuple):
@@ -58,9 +72,21 @@ def profile_memory(runner: AscendSFAModelRunner, device: Device) -> MemoryProfil
         ranks_on_host(config.parallel_config),
         _resident_tensors(runner),
     )
-    layers = runner.cache_layers(CacheLayer)
+    decoding = 0
+    if chip := device.chip():
+        # The run has rehearsed the experts' worst routing, but it has no cache to attend to.
+        activations = max(activations, *map(attention_bytes, largest_steps(config, chip)))
+        decoding = captured_step_bytes(config, chip)
+    peaks = Peaks(activations, decoding, sampling)
     tiles = operator_workspace_bytes(config, runner.device)
-    return complete_profile(config, layers, tiles, spare, activations, sampling)
+    return complete_profile(config, runner.cache_layers(CacheLayer), tiles, spare, peaks)
+
+
+def captured_step_bytes(config: VllmConfig, chip: str) -> int:
+    """A decode is never split by token, and its experts' buffers have room for any routing."""
+    if not (tokens := config.compilation_config.max_cudagraph_capture_size):
+        return 0
+    return max(map(peak_bytes, layer_steps(config, chip, tokens, split=False)))
 
 
 def _resident_tensors(runner: AscendSFAModelRunner) -> torch.nn.Module:
@@ -105,8 +131,7 @@ def complete_profile(
     layers: Iterable[CacheLayer],
     tiles: int,
     spare: int,
-    activations: int,
-    sampling: int,
+    peaks: Peaks,
 ) -> MemoryProfile:
     """Add the sizes that follow from the configuration to those that are measured.
 
@@ -117,6 +142,7 @@ def complete_profile(
         (layer for layer in layers if isinstance(layer, AttentionLayer)),
         key=lambda layer: layer.spec.format.bytes_per_token,
     )
+    activations, captured_step, sampling = peaks
     most_tokens = config.scheduler_config.max_num_batched_tokens
     decode_tokens = most_decode_tokens(config)
     if draft_logits_bytes(config):
@@ -125,7 +151,7 @@ def complete_profile(
     # The graphs' shared pool holds the largest captured decode step apart from eager memory.
     graphs = 0
     if captured := config.compilation_config.max_cudagraph_capture_size:
-        graphs = activations * captured // most_tokens
+        graphs = max(captured_step, activations * captured // most_tokens)
         graphs += tiles + attention.dcp_workspace_bytes(0, captured)
     return MemoryProfile(spare, max(activations, sampling), tiles + exchanges, graphs)
 

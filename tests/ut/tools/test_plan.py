@@ -72,10 +72,10 @@ def test_a_given_cache_size_makes_capacity_and_context_exact(figures, tiny):
 
 
 def test_a_cards_caches_get_what_is_left_and_the_longest_context_is_the_limit(figures, tiny):
-    flags = (tiny, *SMALL[2:], "--card", "2GiB", "--gpu-memory-utilization", 0.55)
+    flags = (tiny, *SMALL[2:], "--card", "2GiB", "--gpu-memory-utilization", 0.56)
     result = figures(*flags, "--max-model-len", 1024)
     used = result["weight_bytes_per_rank"] + result["estimated_other_bytes_per_rank"]
-    assert result["token_capacity"] == (0.55 * 2**31 - used) // (128 * TINY_BYTES_PER_TOKEN) * 128
+    assert result["token_capacity"] == (0.56 * 2**31 - used) // (128 * TINY_BYTES_PER_TOKEN) * 128
     longest = result["longest_context"]
     assert figures(*flags, "--max-model-len", longest)["fits"]
     too_long = figures(*flags, "--max-model-len", longest + 1, status=1)
@@ -260,25 +260,49 @@ def test_a_name_that_is_no_folder_is_not_looked_up(figures):
 def test_suggest_ranks_the_valid_layouts_and_quotes_its_command(plan, figures, tiny):
     flags = (*SMALL, "--suggest", "--cards", 2, "--card", "A3")
     result = figures(tiny, *flags)
-    tokens = {
-        each["layout"]: each["token_capacity"] * (2 if "DP 2" in each["layout"] else 1)
-        for each in result["layouts"]
+
+    def cost(step):
+        return 10 * step["sent_bytes"] + step["cache_bytes_read"] + step["weight_bytes_read"]
+
+    costs = {
+        each["layout"]: cost(each["prefill"]) * cost(each["decode"]) for each in result["layouts"]
     }
-    assert set(tokens) == {
+    assert set(costs) == {
         "TP 2, EP 2",
         "TP 2, DCP 2, EP 2",
         "TP 1, PCP 2, EP 2",
         "TP 1, PCP 2, DCP 2, EP 2",
         "TP 1, DP 2, EP 2",
     }
-    assert list(tokens.values()) == sorted(tokens.values(), reverse=True)
-    # Two engines double the capacity, while DCP leaves the indexer's cache whole.
+    assert list(costs.values()) == sorted(costs.values())
+    # Two engines decode twice the tokens with one reading of the experts, and sum nothing.
     assert result["layout"] == "TP 1, DP 2, EP 2"
 
     _, text, _ = plan(tiny, *flags, "-dp", 1, "-pcp", 1)
     command = shlex.split(text.splitlines()[-1])
     assert command[:3] == ["vllm", "serve", str(tiny)]
-    assert figures(*command[2:])["layout"] == "TP 2, DCP 2, EP 2"
+    # DCP would add exchanges, and the caches hold all four requests without it.
+    assert figures(*command[2:])["layout"] == "TP 2, EP 2"
+
+
+def test_suggest_puts_fit_before_the_counts(plan, figures, tiny):
+    flags = (tiny, *SMALL[2:], "--max-model-len", 131072, "--gpu-memory-utilization", 1)
+    flags += ("--kv-cache-memory-bytes", 400 << 20, "--suggest", "--cards", 2, "--card", "A3")
+    layouts = figures(*flags)["layouts"]
+    # A request takes 528 MiB, or 312 with its main cache divided.
+    assert [("DCP" in each["layout"], each["fits"]) for each in layouts] == [
+        *[(True, True)] * 2,
+        *[(False, False)] * 3,
+    ]
+    head, first = plan(*flags)[1].splitlines()[2:4]
+    prefill, decode = layouts[0]["prefill"], layouts[0]["decode"]
+    assert head.split()[-6:] == ["prefill:", "sent", "rows", "decode:", "sent", "read"]
+    assert [int(cell.replace(",", "")) for cell in first.split()[-4:]] == [
+        prefill["sent_bytes"] // 1024,
+        prefill["cache_rows_per_pick"],
+        decode["sent_bytes"] // 1024,
+        decode["weight_bytes_read"] // 1024,
+    ]
 
 
 def test_suggest_adds_stages_only_while_nothing_fits(plan, tiny):

@@ -1,64 +1,82 @@
 """What an engine measures on its card, and a plan can only estimate."""
 
-import os
+from typing import NamedTuple
 
 from vllm.config import VllmConfig
 
-from vllm_ascend_sfa.cache.formats import INDEXER_WIDTH, LATENT_WIDTH, ROPE_WIDTH
-from vllm_ascend_sfa.models import model_spec
-from vllm_ascend_sfa.operators import operator_shapes
-from vllm_ascend_sfa.runner.memory import draft_logits_bytes, most_decode_tokens
+from vllm_ascend_sfa.dispatching import dispatch_plan, hccl_buffer_mb
+from vllm_ascend_sfa.models import model_dtype, model_spec
+from vllm_ascend_sfa.moe.ways import uses_ep_group
+from vllm_ascend_sfa.runner.memory import (
+    Peaks,
+    captured_step_bytes,
+    draft_logits_bytes,
+    most_decode_tokens,
+)
+from vllm_ascend_sfa.runner.step_memory import largest_steps, peak_bytes
+from vllm_ascend_sfa.settings.parsed import settings_of
+from vllm_ascend_sfa.settings.vocabulary import shard_group_sizes
 
-_HCCL_DEFAULT_MEGABYTES = 200
-# The residual, a block's input and output, and the shared expert's output.
-_LIVE_HIDDEN_STATES = 4
 # The gathered logits, their fp32 copy, and top-p's sorted values, masks and sums.
 _LIVE_LOGITS = 6
+# Block tables, the requests' state and the operators' constants.
+_SMALL_BUFFERS = 8 << 20
+# One kernel's workspace is alive at a time. Beside a fixed part it holds intermediate results and
+# copies of strided operands, so it grows with the step.
+_FIXED_CANN_WORKSPACE = 16 << 20
+_ACTIVATIONS_PER_CANN_WORKSPACE = 8
 
 
-def activation_bytes(config: VllmConfig) -> int:
-    """The tensors that are alive together in the widest part of the largest batch."""
-    model, shapes = model_spec(config), operator_shapes(config)
-    scheduler, size = config.scheduler_config, shapes.dtype.itemsize
-    tokens = scheduler.max_num_batched_tokens
+class Allowance(NamedTuple):
+    """Bytes that the vendor's libraries take for themselves. Only a card can show how many."""
 
-    # Each head has its query, that query in the latent space, the result there, and its value.
-    head = model.key_width + 2 * (ROPE_WIDTH + LATENT_WIDTH) + model.value_width
-    attention = tokens * max(shapes.heads * head, 2 * shapes.indexer_heads * INDEXER_WIDTH)
-    dense = tokens * 3 * model.dense_width // config.parallel_config.tensor_parallel_size
-    # Routing makes room for every choice of every engine's tokens, wherever its expert is.
-    gathered = tokens * config.parallel_config.data_parallel_size
-    choice = shapes.hidden_size + 3 * shapes.expert_width
-    experts = gathered * (2 * shapes.hidden_size + shapes.routing.top_k * choice)
-
-    hidden_states = _LIVE_HIDDEN_STATES * tokens * shapes.hidden_size * size
-    return hidden_states + max(attention, dense, experts) * size
+    cann: int
+    hccl: int
 
 
-def sampling_bytes(config: VllmConfig) -> int:
-    return _LIVE_LOGITS * most_decode_tokens(config) * config.model_config.get_vocab_size() * 4
+def estimate_peaks(config: VllmConfig, chip: str) -> Peaks:
+    largest = max(map(peak_bytes, largest_steps(config, chip)))
+    return Peaks(largest, captured_step_bytes(config, chip), _sampling_bytes(config))
+
+
+def _sampling_bytes(config: VllmConfig) -> int:
+    """A head that DP ranks shard takes the rows of them all, and ends before the sampler starts."""
+    model, floats = model_spec(config), model_dtype(config.model_config).itemsize
+    in_head = (settings_of(config).head_dp_shards * model.hidden_size + model.vocab_size) * floats
+    return most_decode_tokens(config) * max(in_head, _LIVE_LOGITS * model.vocab_size * 4)
 
 
 def buffer_bytes(config: VllmConfig) -> int:
-    """What stays allocated beside the weights: HCCL's buffers and the runner's large ones."""
-    parallel, model = config.parallel_config, model_spec(config)
-    pooled = parallel.data_parallel_size * parallel.prefill_context_parallel_size > 1
+    """The runner's tensors, which stay allocated beside the weights."""
+    model, scheduler = model_spec(config), config.scheduler_config
+    row, picks = model.hidden_size * model_dtype(config.model_config).itemsize, model.top_k * 4
+    by_token = picks
+    if config.speculative_config is not None:
+        by_token += row + picks
+    if config.parallel_config.pipeline_parallel_size > 1:
+        by_token += 2 * row + picks
+    token_ids = scheduler.max_num_seqs * config.model_config.max_model_len * 4
+    by_request = token_ids + draft_logits_bytes(config)
+    return scheduler.max_num_batched_tokens * by_token + by_request + _SMALL_BUFFERS
+
+
+def allowance(config: VllmConfig, chip: str, peaks: Peaks) -> Allowance:
+    cann = _FIXED_CANN_WORKSPACE + peaks.largest_step // _ACTIVATIONS_PER_CANN_WORKSPACE
+    megabytes = (
+        _communicators(config, chip) * hccl_buffer_mb() + dispatch_plan(config, chip).buffer_mb
+    )
+    return Allowance(cann, 2 * megabytes << 20)
+
+
+def _communicators(config: VllmConfig, chip: str) -> int:
+    parallel = config.parallel_config
     sizes = (
         parallel.tensor_parallel_size,
         parallel.decode_context_parallel_size,
         parallel.prefill_context_parallel_size,
-        parallel.data_parallel_size,
-        # The experts of several TP groups exchange tokens in a group of their own.
-        parallel.tensor_parallel_size if pooled else 1,
+        *{parallel.data_parallel_size, *shard_group_sizes(config)},
         # One group passes hidden states on, and another brings the sampled tokens back.
         parallel.pipeline_parallel_size,
         parallel.pipeline_parallel_size,
     )
-    asked = os.environ.get("HCCL_BUFFSIZE", "")
-    megabytes = int(asked) if asked.isdecimal() else _HCCL_DEFAULT_MEGABYTES
-    hccl = sum(size > 1 for size in sizes) * 2 * megabytes << 20
-
-    scheduler = config.scheduler_config
-    picks = scheduler.max_num_batched_tokens * model.top_k * 4
-    token_ids = scheduler.max_num_seqs * config.model_config.max_model_len * 4
-    return hccl + picks + token_ids + draft_logits_bytes(config)
+    return sum(size > 1 for size in sizes) + uses_ep_group(config, chip)

@@ -15,8 +15,12 @@ from vllm_ascend_sfa.tools.comparison.report import format_table
 from vllm_ascend_sfa.tools.plan.sizing import Plan
 
 _ACCURACY = (
-    "Weights and bytes per token are exact. Activations, graphs and buffers are estimates, and so\n"
+    "Weights and bytes per token are exact. Other memory and the allowance are estimates, and so\n"
     "is whatever follows from the card's memory."
+)
+_COLUMNS = (
+    "Sent and read are the KiB that all ranks send, and read of weights, for one token in one\n"
+    "layer. Rows are the cache rows that they fetch for each pick."
 )
 _MOST_RANKED = 10
 
@@ -27,7 +31,10 @@ def ranked_as_json(plan: Plan) -> dict[str, object]:
         "layout": describe_layout(plan.config),
         "weight_bytes_per_rank": plan.weights,
         "cache_bytes_per_token_per_rank": cache_bytes_per_token(plan.caches),
-        "estimated_other_bytes_per_rank": plan.buffers + plan.profile.reserved,
+        "estimated_other_bytes_per_rank": plan.other_memory,
+        "other_bytes": _tensors(plan) | plan.allowance._asdict(),
+        "prefill": plan.prefill._asdict(),
+        "decode": plan.decode._asdict(),
         "token_capacity": plan.capacity,
         "fits": plan.fits,
     }
@@ -46,16 +53,11 @@ def as_json(plan: Plan) -> dict[str, object]:
 
 
 def as_text(plan: Plan) -> str:
-    config, profile = plan.config, plan.profile
-    others = {
-        "activations": profile.activations,
-        "workspace": profile.workspace,
-        "graphs": profile.graphs,
-        "buffers": plan.buffers,
-    }
+    config, (cann, hccl) = plan.config, plan.allowance
     sizes = [
         ("weights", describe_weights(plan.weights, len(plan.caches))),
-        ("other memory", ", ".join(f"{name} {size >> 20:,} MiB" for name, size in others.items())),
+        ("other memory", _in_mib(_tensors(plan))),
+        ("allowance", _in_mib({"CANN's workspace": cann, "HCCL's buffers": hccl})),
         ("least memory", f"{_gib(plan.least_memory)} on a rank, with {_one_request(plan)}"),
     ]
     if plan.capacity:
@@ -70,16 +72,18 @@ def as_text(plan: Plan) -> str:
 
 def ranking_as_text(plans: Sequence[Plan]) -> str:
     best = plans[0]
-    rows = [("layout", f"{'weights':>12}{'bytes/token':>13}{'least memory':>14}{'all tokens':>14}")]
-    for plan in plans[:_MOST_RANKED]:
-        tokens = "-" if plan.capacity is None else "does not fit"
-        if plan.capacity:
-            tokens = f"{plan.capacity * plan.config.parallel_config.data_parallel_size:,}"
-        figures = f"{_gib(plan.weights):>12}{cache_bytes_per_token(plan.caches):>13,}"
-        figures += f"{_gib(plan.least_memory):>14}{tokens:>14}"
-        rows.append((describe_layout(plan.config), figures))
-    shown = f"The first {len(rows) - 1} of {len(plans)} layouts, ranked by memory and not by speed:"
-    parts = [shown, format_table(rows), as_text(best)]
+    heads = "weights", "bytes/token", "least memory", "all tokens"
+    heads_of_counts = "prefill: sent", "rows", "decode: sent", "read"
+    cells = [(*heads, *heads_of_counts), *map(_ranked_cells, plans[:_MOST_RANKED])]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    names = ["layout", *(describe_layout(plan.config) for plan in plans)]
+    rows = [
+        (name, "  ".join(map(str.rjust, line, widths)))
+        for name, line in zip(names, cells, strict=False)
+    ]
+    order = "the bytes that they move" if best.fits else "least memory"
+    shown = f"The first {len(rows) - 1} of {len(plans)} layouts, ranked by {order}:"
+    parts = [shown, format_table(rows), _COLUMNS, as_text(best)]
     if best.fits is not False:
         parts += [*_hosts(best), serve_line(best)]
     return "\n\n".join(parts)
@@ -87,6 +91,22 @@ def ranking_as_text(plans: Sequence[Plan]) -> str:
 
 def serve_line(plan: Plan) -> str:
     return shlex.join(["vllm", "serve", *plan.arguments])
+
+
+def _ranked_cells(plan: Plan) -> tuple[str, ...]:
+    tokens = "-" if plan.capacity is None else "does not fit"
+    if plan.capacity:
+        tokens = f"{plan.capacity * plan.config.parallel_config.data_parallel_size:,}"
+    return (
+        _gib(plan.weights),
+        f"{cache_bytes_per_token(plan.caches):,}",
+        _gib(plan.least_memory),
+        tokens,
+        f"{plan.prefill.sent_bytes >> 10:,}",
+        str(plan.prefill.cache_rows_per_pick),
+        f"{plan.decode.sent_bytes >> 10:,}",
+        f"{plan.decode.weight_bytes_read >> 10:,}",
+    )
 
 
 def _hosts(plan: Plan) -> list[str]:
@@ -97,6 +117,16 @@ def _hosts(plan: Plan) -> list[str]:
         f"This takes {-(-parallel.world_size_across_dp // per_host)} hosts. On each, add --nnodes, "
         "--node-rank and --master-addr; on all but the first, --headless."
     ]
+
+
+def _tensors(plan: Plan) -> dict[str, int]:
+    _, activations, workspace, graphs = plan.profile
+    sizes = {"activations": activations, "workspace": workspace, "graphs": graphs}
+    return sizes | {"buffers": plan.buffers}
+
+
+def _in_mib(sizes: dict[str, int]) -> str:
+    return ", ".join(f"{name} {size >> 20:,} MiB" for name, size in sizes.items())
 
 
 def _one_request(plan: Plan) -> str:

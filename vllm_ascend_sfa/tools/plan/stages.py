@@ -6,7 +6,9 @@ from typing import NamedTuple
 import torch
 from vllm.config import VllmConfig, set_current_vllm_config
 from vllm.distributed.parallel_state import single_pp_stage
+from vllm.model_executor.layers.fused_moe import RoutedExperts
 from vllm.model_executor.model_loader.utils import initialize_model
+from vllm.model_executor.models.deepseek_v2 import DeepseekV2DecoderLayer
 from vllm.utils.torch_utils import set_default_torch_dtype
 from vllm.v1.kv_cache_interface import KVCacheLayerConfig
 from vllm.v1.worker.gpu.attn_utils import get_kv_cache_layer_configs
@@ -17,6 +19,7 @@ from vllm_ascend_sfa.checkpoint.checkpoint import Checkpoint
 from vllm_ascend_sfa.checkpoint.loader import keeps_draft_head
 from vllm_ascend_sfa.layers import register_layers
 from vllm_ascend_sfa.models import model_dtype, model_spec
+from vllm_ascend_sfa.moe.balancing import balancing_bytes
 from vllm_ascend_sfa.operators import operator_workspace_bytes
 from vllm_ascend_sfa.runner.memory import weight_bytes
 from vllm_ascend_sfa.runner.shims import planning_shims
@@ -25,8 +28,17 @@ from vllm_ascend_sfa.runner.shims import planning_shims
 _NOT_THE_CPU = torch.device("meta")
 
 
+class LayerWeights(NamedTuple):
+    """A rank's bytes of one layer."""
+
+    routed: int
+    others: int
+
+
 class Stage(NamedTuple):
     weight_bytes: int
+    last_layer: LayerWeights
+    balancing_bytes: int
     operator_workspace: int
     caches: list[CacheLayer]
     cache_configs: dict[str, KVCacheLayerConfig]
@@ -87,7 +99,17 @@ def _build_stage(config: VllmConfig, stage: int) -> Stage:
         if config.speculative_config is not None and stage == parallel.pipeline_parallel_size - 1:
             models += _build_draft(config, models[0])
         caches = [layer for layer in layers.values() if isinstance(layer, CacheLayer)]
-        return Stage(weight_bytes(models), workspace, caches, get_kv_cache_layer_configs(config))
+        weights = weight_bytes(models), _last_layer(models[0]), balancing_bytes(models, config)
+        return Stage(*weights, workspace, caches, get_kv_cache_layer_configs(config))
+
+
+def _last_layer(model: torch.nn.Module) -> LayerWeights:
+    def size(module: torch.nn.Module) -> int:
+        return sum(parameter.nbytes for parameter in module.parameters())
+
+    *_, layer = (each for each in model.modules() if isinstance(each, DeepseekV2DecoderLayer))
+    routed = sum(size(each) for each in layer.modules() if isinstance(each, RoutedExperts))
+    return LayerWeights(routed, size(layer) - routed)
 
 
 def _build_draft(config: VllmConfig, target: torch.nn.Module) -> list[torch.nn.Module]:

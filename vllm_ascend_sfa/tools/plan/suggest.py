@@ -1,4 +1,4 @@
-"""Trying the layouts of a number of cards, and ranking them by memory."""
+"""Trying the layouts of a number of cards, and ranking them by fit and by the bytes moved."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import product
@@ -78,7 +78,12 @@ def _flags(layout: Layout, given: Mapping[str, int], cards: int) -> list[str]:
     return flags
 
 
-def _cost(plan: Plan) -> tuple[int, int]:
-    """The most tokens over all engines. Where nothing is known to fit, the least memory."""
+def _cost(plan: Plan) -> tuple[bool, int, int]:
+    """Layouts that are not known to fit come last, in order of memory.
+
+    The mix of prefills and decodes is unknown. In a product, halving either counts the same.
+    """
     tokens = (plan.capacity or 0) * plan.config.parallel_config.data_parallel_size
-    return -tokens, plan.least_memory
+    if plan.fits:
+        return False, plan.prefill.cost * plan.decode.cost, -tokens
+    return True, -tokens, plan.least_memory
