@@ -1,4 +1,4 @@
-"""The three kernels of a DCP decode, against plain formulas."""
+"""The kernels of a DCP decode, against plain formulas."""
 
 import pytest
 import torch
@@ -165,3 +165,16 @@ def test_on_a_950(name):
 def test_a_planted_fault_is_caught(name, file, old, new, rule):
     portable, arguments, close = CALLS[name]
     assert_caught(planted(name, old, new, file), portable, arguments(), rule, close=close)
+
+
+def parted(packed, latent, rope):
+    latent[:], rope[:] = packed.transpose(0, 1).split(512, -1)
+
+
+@pytest.mark.parametrize(("holders", "heads", "cores"), [(1, 40, 1), (3, 1, 48), (2, 8, 5)])
+def test_packed_queries_are_parted_token_by_token(holders, heads, cores):
+    """The tokens are slices of wider rows."""
+    packed = normal(holders, 5, heads + 1, 576).to(BF16)[:, :, 1:]
+    for kernel in (host_kernel("part_query", sanitized=True), host_kernel("part_query", ARCH_950)):
+        results = [noise(5, holders, heads, width, dtype=BF16) for width in (512, 64)]
+        check(kernel, parted, [packed, *results], cores)

@@ -65,7 +65,30 @@ def random_step(seed):
     )
     draft = drawn(states), wide(states) + max_len - 80, wide(states)
     draft_batch, limit = (drawn(states + 1), drawn(states)), int(lengths.max())
+    ends = starts[1:].tolist()
+    listed = [
+        (end - n + at, row, at)
+        for row, end, n in zip(rows.tolist(), ends, logits, strict=True)
+        for at in range(n)
+    ]
+    scored, owners, offsets = ints(listed, torch.int64).T.contiguous()
+    results = drawn(len(scored)), wide(len(scored))
     return {
+        "feed_prompts": (
+            *(drawn(states, max_len), prefill_len.clamp(max=max_len), computed, rows, starts),
+            *(drawn(padded), drawn(steps, states)),
+        ),
+        "list_logits": (rows, logit_starts, *results[::-1]),
+        "read_scored": (
+            drawn(padded),
+            positions,
+            prefill_len,
+            scored,
+            owners,
+            offsets.int(),
+            *results,
+        ),
+        "count_drafts": (wide(states, steps) % 3 - 1, rows, logit_starts, wide(count), wide(count)),
         "place_tokens": (computed, rows, starts, wide(padded), drawn(states)),
         "feed_tokens": (
             *(wide(states), wide(states, steps), prefill_len, rows, starts, lengths, logit_starts),
@@ -103,6 +126,11 @@ def test_any_step(seed):
 FAULTS = [
     ("place_tokens", "lengths.fill(n.requests, n.capacity, 0);", "", None),
     ("feed_tokens", "generated >= count", "true", None),
+    ("feed_prompts", "if (at >= prompt) continue;", "", None),
+    ("feed_prompts", "at < prompt ? history[first + at] : 0", "history[first + at]", None),
+    ("list_logits", "logit - first", "logit", None),
+    ("read_scored", "offset > 0 && ", "", None),
+    ("count_drafts", "logit_starts[request] - 1", "logit_starts[request]", None),
     ("find_slots", "if (page > 0) ", "", None),
     ("find_slots", "local += (turn - run) * n.interleave;", "", None),
     ("count_rejected", "if (is_mid_prefill) num_sampled.set(request, 0);", "", None),

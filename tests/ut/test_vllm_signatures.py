@@ -31,6 +31,9 @@ SITE = Path(vllm.__file__).parents[1]
 NOT_IMPORTED = ("vllm_ascend_sfa.ops", "vllm_ascend_sfa.device.npu", "vllm_ascend_sfa._C")
 # What ours stands in for without inheriting from it or being assigned over it.
 BYPASSED = (
+    "vllm.model_executor.models.deepseek_mtp.DeepSeekMultiTokenPredictor.compute_logits",
+    "vllm.model_executor.models.deepseek_mtp.DeepSeekMultiTokenPredictorLayer.forward",
+    "vllm.model_executor.models.deepseek_mtp.SharedHead.forward",
     "vllm.model_executor.models.deepseek_v2.Indexer.forward",
     "vllm.profiler.wrapper.TorchProfilerWrapper",
     "vllm.profiler.wrapper.WorkerProfiler",

@@ -9,8 +9,10 @@ from vllm.distributed.parallel_state import get_dcp_group, get_pcp_group, get_tp
 
 from vllm_ascend_sfa.cache.formats import LATENT_WIDTH, ROPE_WIDTH
 from vllm_ascend_sfa.device.communicator import AscendSFACommunicator
+from vllm_ascend_sfa.ops.attention import PART_QUERY
 from vllm_ascend_sfa.ops.attention.query import packed_query
 from vllm_ascend_sfa.ops.dcp.kernels import gathered_rows_bytes
+from vllm_ascend_sfa.ops.operator import Operators
 
 # Queries, partial results, the message out, the message in and its weighted copy.
 _COPIES_WHILE_MERGING = 5
@@ -24,16 +26,16 @@ def exchange_workspace_bytes(dcp_size: int, tokens: int, heads: int, top_k: int)
     return max(4 * values, 2 * values + gathered_rows_bytes(tokens, top_k))
 
 
-def gather_heads(latent: torch.Tensor, rope: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+def gather_heads(
+    ops: Operators, latent: torch.Tensor, rope: torch.Tensor
+) -> tuple[torch.Tensor, torch.Tensor]:
     """The query heads of the whole DCP group, each once."""
     dcp, pcp = get_dcp_group(), get_pcp_group()
     if dcp.world_size == pcp.world_size:
         return latent, rope
     holders = dcp if pcp.world_size == 1 else get_tp_group()
-    # A gather along the heads would be a copy of its own, before the two that part the halves.
-    by_holder = holders.all_gather(packed_query(latent, rope).unsqueeze(0), dim=0)
-    latent, rope = by_holder.transpose(0, 1).split([LATENT_WIDTH, ROPE_WIDTH], -1)
-    return latent.flatten(1, 2), rope.flatten(1, 2)
+    # A gather along the heads would be a copy of its own, before the one that parts the halves.
+    return ops[PART_QUERY](holders.all_gather(packed_query(latent, rope).unsqueeze(0), dim=0))
 
 
 def exchange(message: torch.Tensor) -> torch.Tensor:

@@ -24,8 +24,9 @@ _PART_TOKENS, _PART_HEADS = 8192, 2**18
 class DensePart(NamedTuple):
     """Runs whose keys are copied together."""
 
+    tokens: slice  # from the first run to the last
     blocks: torch.Tensor
-    runs: list[DenseRun]
+    runs: list[DenseRun]  # counted within `tokens`
 
 
 class DenseQueries:
@@ -67,7 +68,7 @@ class DenseQueries:
         return np.split(rows, np.flatnonzero((starts + self.counts[rows])[:-1] < starts[1:]) + 1)
 
     def _part(self, rows: np.ndarray, table: np.ndarray, device: torch.device) -> DensePart:
-        blocks, runs, first_page = [], [], 0
+        blocks, runs, first_page, first = [], [], 0, int(self._starts[rows[0]])
         for run in self._runs(rows):
             key_lens, pages = self._key_lens[run], self._copied[run] // PAGE
             for row, keys in zip(run, key_lens, strict=True):
@@ -77,5 +78,7 @@ class DenseQueries:
             page_table = upload(first_page + (pages.cumsum() - pages)[:, None] + columns, device)
             first_page += pages.sum()
             ends = self.counts[run].cumsum().tolist()
-            runs.append(DenseRun(int(self._starts[run[0]]), ends, key_lens.tolist(), page_table))
-        return DensePart(upload(np.concatenate(blocks), device), runs)
+            start = int(self._starts[run[0]]) - first
+            runs.append(DenseRun(start, ends, key_lens.tolist(), page_table))
+        tokens = slice(first, first + runs[-1].stop)
+        return DensePart(tokens, upload(np.concatenate(blocks), device), runs)

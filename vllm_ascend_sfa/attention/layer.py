@@ -100,7 +100,9 @@ class AttentionLayer(CacheLayer[AscendSFAMetadata]):
 
         if step.prefill is None:
             if self._layout.dcp_size > 1:
-                return self._attend_in_shards(*gather_heads(latent, rope), picks, step, reused)
+                return self._attend_in_shards(
+                    *gather_heads(self._ops, latent, rope), picks, step, reused
+                )
             attend = self._ops[self._attention]
             return attend(latent, rope, self.kv_cache, picks, step.batch, self._scale)
 
@@ -112,7 +114,7 @@ class AttentionLayer(CacheLayer[AscendSFAMetadata]):
             decodes.collect(self._attend_in_shards(*spread, step, reused), out)
         elif self._layout.dcp_size > 1 and step.num_decode_tokens:
             tokens = slice(step.num_decode_tokens)
-            query = gather_heads(latent[tokens], rope[tokens])
+            query = gather_heads(self._ops, latent[tokens], rope[tokens])
             self._attend_in_shards(*query, picks[tokens], step, reused, out[tokens])
         return out
 

@@ -17,7 +17,8 @@ from vllm_ascend_sfa.cache.layouts import ShardedLayout
 from vllm_ascend_sfa.cache.short_queries import Pieces, count_short, upload
 from vllm_ascend_sfa.models import model_spec
 from vllm_ascend_sfa.operators import operators_for
-from vllm_ascend_sfa.ops.attention import SPARSE_ATTENTION, SPARSE_ATTENTION_C8
+from vllm_ascend_sfa.ops.attention import PART_QUERY, SPARSE_ATTENTION, SPARSE_ATTENTION_C8
+from vllm_ascend_sfa.ops.attention.query import is_packed, packed_query
 from vllm_ascend_sfa.ops.dense import COPY_BLOCKS, DENSE_ATTENTION, repays
 from vllm_ascend_sfa.ops.operator import Operators
 from vllm_ascend_sfa.ops.quantise import is_c8
@@ -154,10 +155,12 @@ def attend_by_plan(
         else:
             sparse = ops[SPARSE_ATTENTION_C8 if is_c8(rows) else SPARSE_ATTENTION]
             out = sparse(*query, rows, picks[stretch.tokens], stretch.sparse, scale)
-        for blocks, runs in stretch.dense:
-            ops[DENSE_ATTENTION](
-                *query, ops[COPY_BLOCKS](rows, blocks, out.dtype), runs, scale, out
-            )
+        for tokens, blocks, runs in stretch.dense:
+            own = query[0][tokens], query[1][tokens]
+            if is_packed(*own):
+                own = ops[PART_QUERY](packed_query(*own).unsqueeze(0))
+            keys = ops[COPY_BLOCKS](rows, blocks, out.dtype)
+            ops[DENSE_ATTENTION](*own, keys, runs, scale, out[tokens])
         return out
 
     spans = [stretch.tokens for use in plan.uses for stretch in use.stretches]

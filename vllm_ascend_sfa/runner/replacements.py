@@ -98,6 +98,7 @@ METHODS: dict[str, Callable[..., Any]] = {
     "block_table.BlockTables.gather_block_tables": block_tables.gather_block_tables,
     "buffer_utils.FusedStagedWriter.apply": staged_writes.apply_fused_writes,
     "buffer_utils.StagedWriteTensor.apply_write": staged_writes.apply_write,
+    "model_runner.GPUModelRunner._get_num_drafted_and_verified": rejection.count_drafts,
     "sample.bad_words.BadWordsState.apply": bad_words.apply_bad_words,
     "sample.logit_bias.LogitBiasState.apply": logit_bias.apply_logit_bias,
     "sample.penalties.PenaltiesState.apply": penalties.apply_penalties,

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable
 from dataclasses import replace
-from functools import partial
 from typing import TYPE_CHECKING, Any, cast
 
 from torch import Tensor, nn
@@ -11,7 +10,7 @@ from vllm.v1.worker.gpu.cudagraph_utils import BatchExecutionDescriptor
 from vllm.v1.worker.gpu.input_batch import InputBatch
 
 from vllm_ascend_sfa.graph.manager import DraftGraphManager
-from vllm_ascend_sfa.ops.matmul import linear
+from vllm_ascend_sfa.runner.draft_layer import adapt_draft_layer
 from vllm_ascend_sfa.runner.lockstep import LockstepSpeculator
 from vllm_ascend_sfa.runner.pcp import AscendSFAPCPManager
 
@@ -28,12 +27,7 @@ class AscendSFASpeculator(LockstepSpeculator):
         model = super().load_draft_model(target_model, target_attn_layer_names)
         layers = model.get_submodule("model.layers").children()
         for layer in cast("Iterable[DeepSeekMultiTokenPredictorLayer]", layers):
-            # The model's one plain torch linear layer, which a CPU would multiply in 16 bits.
-            forward = partial(linear, weight=layer.eh_proj.weight)
-            layer.eh_proj.forward = forward  # type: ignore[method-assign]  # on this instance only
-            # In fp16 vLLM shrinks what every layer adds, and in layer 0 the residual that they add
-            # to. The draft starts a residual of its own.
-            layer.mtp_block.layer_idx = 0
+            adapt_draft_layer(layer)
         return model
 
     def init_cudagraph_manager(self, cudagraph_mode: CUDAGraphMode) -> None:

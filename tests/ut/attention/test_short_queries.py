@@ -59,8 +59,8 @@ def keys_seen(batch):
 
 def dense_tokens(plan):
     stretches = [stretch for use in plan.uses for stretch in use.stretches] if plan else []
-    runs = [(s.tokens.start, run) for s in stretches for part in s.dense for run in part.runs]
-    return [(first + run.start, first + run.stop) for first, run in runs]
+    parts = [(s.tokens.start + part.tokens.start, part) for s in stretches for part in s.dense]
+    return [(first + run.start, first + run.stop) for first, part in parts for run in part.runs]
 
 
 @seeded

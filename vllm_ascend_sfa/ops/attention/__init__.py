@@ -11,7 +11,7 @@ from vllm_ascend_sfa.cache.formats import (
     ROPE_WIDTH,
     Planes,
 )
-from vllm_ascend_sfa.ops.attention import cases, portable, vendor
+from vllm_ascend_sfa.ops.attention import cases, portable, query, vendor
 from vllm_ascend_sfa.ops.contract import expect, expect_batch
 from vllm_ascend_sfa.ops.limits import (
     POWERS_OF_TWO,
@@ -23,7 +23,7 @@ from vllm_ascend_sfa.ops.limits import (
     paged,
     sixteen_bits,
 )
-from vllm_ascend_sfa.ops.operator import Operator, Portable, Vendor
+from vllm_ascend_sfa.ops.operator import Kernel, Operator, Portable, Vendor
 from vllm_ascend_sfa.ops.shapes import OperatorShapes
 from vllm_ascend_sfa.ops.workspace import workspace_bytes
 
@@ -62,6 +62,11 @@ def _partial_attention(
     A row with no slot gives zeros and minus infinity.
     """
     expect_query(latent, rope, slots)
+
+
+def _part_query(packed: Tensor) -> None:
+    """From H ranks' heads [H, T, N, 576] to a latent [T, H * N, 512] and rope [T, H * N, 64]."""
+    expect("packed", packed, *packed.shape[:3], LATENT_WIDTH + ROPE_WIDTH)
 
 
 def _head_limit(quantity: str, heads: int, chip: str, c8: bool) -> Limit:
@@ -133,4 +138,16 @@ PARTIAL_ATTENTION_C8 = Operator(
     used=lambda shapes: shapes.dcp_heads and shapes.main_c8,
     sees=("main_c8",),
 )
-OPERATORS = SPARSE_ATTENTION, SPARSE_ATTENTION_C8, PARTIAL_ATTENTION, PARTIAL_ATTENTION_C8
+PART_QUERY = Operator(
+    "part_query",
+    _part_query,
+    (Kernel(query.part_query_in_one_launch, limits=[sixteen_bits]), Portable(query.part_query)),
+    cases.part_query,
+)
+OPERATORS = (
+    SPARSE_ATTENTION,
+    SPARSE_ATTENTION_C8,
+    PARTIAL_ATTENTION,
+    PARTIAL_ATTENTION_C8,
+    PART_QUERY,
+)

@@ -4,7 +4,7 @@ from torch import Tensor
 
 from vllm_ascend_sfa.cache.batch import PagedBatch, paged_slots
 from vllm_ascend_sfa.cache.formats import LATENT_WIDTH, ROPE_WIDTH, Planes
-from vllm_ascend_sfa.ops.cases import HALF_ERROR, TOKENS, Inputs, ProbeCase
+from vllm_ascend_sfa.ops.cases import EXACT, HALF_ERROR, TOKENS, Inputs, ProbeCase
 from vllm_ascend_sfa.ops.quantise import (
     pack_main_rows,
 )
@@ -25,6 +25,11 @@ def partial_attention(inputs: Inputs) -> list[ProbeCase]:
     slots = paged_slots(inputs.host_batch().block_table, shapes.block_size, *inputs.host_picks())
     arguments = attention_inputs(inputs, shapes.dcp_heads or shapes.heads)
     return [ProbeCase((*arguments, *inputs.placed(slots), 0.07), (HALF_ERROR, LSE_ERROR))]
+
+
+def part_query(inputs: Inputs) -> list[ProbeCase]:
+    packed = inputs.normal(2, TOKENS, inputs.shapes.heads, LATENT_WIDTH + ROPE_WIDTH)
+    return [ProbeCase((packed,), (EXACT, EXACT))]
 
 
 def attention_inputs(inputs: Inputs, heads: int) -> tuple[Tensor, Tensor, Planes]:

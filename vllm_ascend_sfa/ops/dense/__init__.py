@@ -31,7 +31,7 @@ def _dense_attention(
 ) -> None:
     """Attend causally with the `runs` of latent [T, N, 512] and rope [T, N, 64] to `keys`.
 
-    Runs are in order. Only their rows of out [T, N, 512] are written.
+    Only the runs' rows of out [T, N, 512] are written.
     """
     tokens, heads, _ = latent.shape
     expect("query rope", rope, tokens, heads, ROPE_WIDTH, dtype=latent.dtype)

@@ -16,12 +16,11 @@ _MASK_SIZE = 2048  # whatever the lengths are
 def dense_attention(
     latent: Tensor, rope: Tensor, keys: Planes, runs: Sequence[DenseRun], scale: float, out: Tensor
 ) -> None:
-    first = runs[0].start
-    latent, rope = (part[first : runs[-1].stop].contiguous() for part in (latent, rope))
+    latent, rope = latent.contiguous(), rope.contiguous()
     key, key_rope = keys
     no_lse = out.new_empty(1, dtype=torch.float32)
     for run in runs:
-        tokens = slice(run.start - first, run.stop - first)
+        tokens = slice(run.start, run.stop)
         torch.ops.npu.npu_fused_infer_attention_score.out(
             latent[tokens],
             key,
@@ -38,7 +37,7 @@ def dense_attention(
             scale=scale,
             input_layout="TND",
             sparse_mode=CAUSAL,
-            out=[out[run.start : run.stop], no_lse],
+            out=[out[tokens], no_lse],
         )
 
 

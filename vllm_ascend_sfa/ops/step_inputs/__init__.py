@@ -26,6 +26,23 @@ def _place_tokens(
     _expect_ragged(rows, starts, lengths)
 
 
+def _feed_prompts(
+    history: Tensor,
+    prefill_len: Tensor,
+    computed: Tensor,
+    rows: Tensor,
+    starts: Tensor,
+    input_ids: Tensor,
+    upcoming: Tensor,
+) -> None:
+    """Give each request that is still in its prompt its next tokens from `history` [S, max length].
+
+    The A tokens after those go to `upcoming` [A, S], with 0 past the end of the prompt.
+    """
+    _expect_ragged(rows, starts)
+    expect("upcoming", upcoming, len(upcoming), len(history))
+
+
 def _feed_tokens(
     last_sampled: Tensor,
     drafts: Tensor,
@@ -65,6 +82,39 @@ def _find_slots(
     _expect_ragged(rows, starts)
     if len(positions) > len(slots):
         raise ValueError(f"{len(positions)} positions do not fit in {len(slots)} slots")
+
+
+def _list_logits(rows: Tensor, logit_starts: Tensor, owners: Tensor, offsets: Tensor) -> None:
+    """For each row of logits, its request's row in `owners` and its place there in `offsets`."""
+    _expect_ragged(rows, logit_starts)
+    expect("offsets", offsets, len(owners))
+
+
+def _read_scored(
+    input_ids: Tensor,
+    positions: Tensor,
+    prefill_len: Tensor,
+    scored: Tensor,
+    owners: Tensor,
+    offsets: Tensor,
+    scored_ids: Tensor,
+    scored_positions: Tensor,
+) -> None:
+    """The id and the position of each token in `scored`, given what `list_logits` says of it.
+
+    The drafts of a request whose first such token is in the prompt are placeholders, and get -1.
+    """
+    for name, each in (("owners", owners), ("offsets", offsets), ("scored_ids", scored_ids)):
+        expect(name, each, len(scored))
+
+
+def _count_drafts(
+    drafts: Tensor, rows: Tensor, logit_starts: Tensor, drafted: Tensor, verified: Tensor
+) -> None:
+    """How many of each request's `drafts` [S, K] are not -1, and how many of those have logits."""
+    _expect_ragged(rows, logit_starts)
+    expect("drafted", drafted, len(rows))
+    expect("verified", verified, len(rows))
 
 
 def _count_rejected(
@@ -188,19 +238,27 @@ def _operator(
 
 
 PLACE_TOKENS = _operator(_place_tokens, portable.place_tokens)
+FEED_PROMPTS = _operator(_feed_prompts, portable.feed_prompts)
 FEED_TOKENS = _operator(_feed_tokens, portable.feed_tokens)
 FIND_SLOTS = _operator(_find_slots, portable.find_slots)
 COUNT_REJECTED = _operator(_count_rejected, portable.count_rejected)
 COMMIT_TOKENS = _operator(_commit_tokens, portable.commit_tokens)
+LIST_LOGITS = _operator(_list_logits, portable.list_logits, for_drafts=True)
+READ_SCORED = _operator(_read_scored, portable.read_scored, for_drafts=True)
+COUNT_DRAFTS = _operator(_count_drafts, portable.count_drafts, for_drafts=True)
 BEGIN_DRAFTS = _operator(_begin_drafts, portable.begin_drafts, for_drafts=True)
 NARROW_DRAFTS = _operator(_narrow_drafts, portable.narrow_drafts, for_drafts=True)
 ADVANCE_DRAFTS = _operator(_advance_drafts, portable.advance_drafts, for_drafts=True)
 OPERATORS = (
     PLACE_TOKENS,
+    FEED_PROMPTS,
     FEED_TOKENS,
     FIND_SLOTS,
     COUNT_REJECTED,
     COMMIT_TOKENS,
+    LIST_LOGITS,
+    READ_SCORED,
+    COUNT_DRAFTS,
     BEGIN_DRAFTS,
     NARROW_DRAFTS,
     ADVANCE_DRAFTS,

@@ -70,6 +70,12 @@ def place_tokens(inputs: Inputs) -> list[ProbeCase]:
     return [_case(s.computed, s.rows, s.starts, s.wide(_PADDED), s.drawn(_STATES))]
 
 
+def feed_prompts(inputs: Inputs) -> list[ProbeCase]:
+    s = _Step(inputs)
+    state = s.drawn(_STATES, _MAX_LEN), s.prefill_len, s.computed
+    return [_case(*state, s.rows, s.starts, s.drawn(_PADDED), s.drawn(2, _STATES))]
+
+
 def feed_tokens(inputs: Inputs) -> list[ProbeCase]:
     s = _Step(inputs)
 
@@ -95,6 +101,29 @@ def find_slots(inputs: Inputs) -> list[ProbeCase]:
     shards = [(size, dcp_size, rank, shapes.interleave) for rank in {0, dcp_size - 1}]
     replica = case(s.drawn(_PADDED), size * dcp_size, 1, 0, 1)
     return [replica, *(case(s.wide(_PADDED), *layout) for layout in shards)]
+
+
+def list_logits(inputs: Inputs) -> list[ProbeCase]:
+    s = _Step(inputs)
+    return [_case(s.rows, s.logit_starts, s.wide(sum(_LOGITS)), s.drawn(sum(_LOGITS)))]
+
+
+def read_scored(inputs: Inputs) -> list[ProbeCase]:
+    s = _Step(inputs)
+    requests = zip(_ROWS, accumulate(_QUERIES), _LOGITS, strict=True)
+    logits = [(end - count + at, row, at) for row, end, count in requests for at in range(count)]
+    scored, owners, offsets = zip(*logits, strict=True)
+    listed = s.listed(scored, torch.int64), s.listed(owners, torch.int64), s.listed(offsets)
+    results = s.drawn(len(logits)), s.wide(len(logits))
+    return [_case(s.drawn(_PADDED), s.positions, s.prefill_len, *listed, *results)]
+
+
+def count_drafts(inputs: Inputs) -> list[ProbeCase]:
+    s = _Step(inputs)
+    # The first request lacks a draft for which it has logits, and the second the reverse.
+    drafts = [-1 if at >= 7 - row else 5 for row in range(_STATES) for at in range(_DRAFTS)]
+    by_state = s.listed(drafts, torch.int64).view(_STATES, _DRAFTS)
+    return [_case(by_state, s.rows, s.logit_starts, s.wide(_REQUESTS), s.wide(_REQUESTS))]
 
 
 def count_rejected(inputs: Inputs) -> list[ProbeCase]:

@@ -22,6 +22,32 @@ def place_tokens(
     _overwrite(positions, offset.add_(take(before, owner)), items < starts[count])
 
 
+def feed_prompts(
+    history: Tensor,
+    prefill_len: Tensor,
+    computed: Tensor,
+    rows: Tensor,
+    starts: Tensor,
+    input_ids: Tensor,
+    upcoming: Tensor,
+) -> None:
+    count, last_column = len(rows), history.shape[1] - 1
+    before, prefill_end = take(computed, rows), take(prefill_len, rows)
+    is_prefilling = before < prefill_end
+
+    items = arange_like(len(input_ids), starts)
+    owner, offset = locate_items(starts, count, items)
+    tokens = history[take(rows, owner), offset.add_(take(before, owner)).clamp_(max=last_column)]
+    is_prompt = (items < starts[count]) & take(is_prefilling, owner)
+    torch.where(is_prompt, tokens, input_ids, out=input_ids)
+
+    chunk_end = before + starts[: count + 1].diff()
+    for distance, by_state in enumerate(upcoming):
+        ahead = chunk_end + distance if distance else chunk_end
+        tokens = history[rows, ahead.clamp(max=last_column)] * (ahead < prefill_end)
+        by_state[rows] = torch.where(is_prefilling, tokens, take(by_state, rows))
+
+
 def feed_tokens(
     last_sampled: Tensor,
     drafts: Tensor,
@@ -89,6 +115,36 @@ def find_slots(
     slots[: len(local)] = pages.sub_(column).mul_(page_size).add_(local).masked_fill_(skipped, -1)
     if len(local) < len(slots):
         slots[len(local) :].fill_(-1)
+
+
+def list_logits(rows: Tensor, logit_starts: Tensor, owners: Tensor, offsets: Tensor) -> None:
+    items = arange_like(len(owners), logit_starts)
+    owner = find_owners(logit_starts, len(rows), items)
+    torch.index_select(rows, 0, owner, out=owners)
+    torch.sub(items, take(logit_starts, owner), out=offsets)
+
+
+def read_scored(
+    input_ids: Tensor,
+    positions: Tensor,
+    prefill_len: Tensor,
+    scored: Tensor,
+    owners: Tensor,
+    offsets: Tensor,
+    scored_ids: Tensor,
+    scored_positions: Tensor,
+) -> None:
+    torch.index_select(input_ids, 0, scored, out=scored_ids)
+    torch.index_select(positions, 0, scored, out=scored_positions)
+    starts_in_prompt = scored_positions - offsets < take(prefill_len, owners)
+    scored_ids.masked_fill_(starts_in_prompt & (offsets > 0), -1)
+
+
+def count_drafts(
+    drafts: Tensor, rows: Tensor, logit_starts: Tensor, drafted: Tensor, verified: Tensor
+) -> None:
+    torch.sum(take(drafts, rows) != -1, 1, dtype=drafted.dtype, out=drafted)
+    torch.minimum(logit_starts[: len(rows) + 1].diff() - 1, drafted, out=verified)
 
 
 def count_rejected(

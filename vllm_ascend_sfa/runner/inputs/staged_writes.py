@@ -35,15 +35,16 @@ def apply_write(staged: StagedWriteTensor) -> None:
         for end, length, first in writes.tolist():
             on_host.reshape(-1)[first : first + length] = contents[end - length : end]
 
-    is_long = lengths > _LONGEST_INDEXED_WRITE
-    for end, length, first in writes[is_long].tolist():
+    # Up to two writes take no more uploads that way than an indexed one does, and no launch.
+    is_direct = (lengths > _LONGEST_INDEXED_WRITE) | (len(lengths) <= 2)
+    for end, length, first in writes[is_direct].tolist():
         async_tensor_h2d(contents[end - length : end], out=target[first : first + length])
-    if is_long.all():
+    if is_direct.all():
         return
 
     # The host knows every destination, which leaves two uploads and one write for the device.
-    contents = contents[np.repeat(~is_long, lengths)]
-    lengths, destinations = lengths[~is_long], destinations[~is_long]
+    contents = contents[np.repeat(~is_direct, lengths)]
+    lengths, destinations = lengths[~is_direct], destinations[~is_direct]
     index = np.repeat(destinations - (lengths.cumsum() - lengths), lengths)
     index += np.arange(len(index))
     target.index_put_(

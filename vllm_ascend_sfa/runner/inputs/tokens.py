@@ -10,8 +10,7 @@ from functools import lru_cache
 import torch
 from torch import Tensor
 
-from vllm_ascend_sfa.ops.indexing import arange_like, locate_items, take
-from vllm_ascend_sfa.ops.step_inputs import FEED_TOKENS, PLACE_TOKENS
+from vllm_ascend_sfa.ops.step_inputs import FEED_PROMPTS, FEED_TOKENS, LIST_LOGITS, PLACE_TOKENS
 from vllm_ascend_sfa.runner.operators import step_operators
 
 
@@ -24,23 +23,9 @@ def prepare_prefill_inputs(
     prefill_len: Tensor,
     num_computed_tokens: Tensor,
 ) -> None:
-    num_reqs = len(idx_mapping)
-    last_column = all_token_ids.shape[1] - 1
-    computed, prefill_end = take(num_computed_tokens, idx_mapping), take(prefill_len, idx_mapping)
-    is_prefilling = computed < prefill_end
-
-    items = arange_like(len(input_ids), query_start_loc)
-    owner, offset = locate_items(query_start_loc, num_reqs, items)
-    columns = offset.add_(take(computed, owner)).clamp_(max=last_column)
-    tokens = all_token_ids[take(idx_mapping, owner), columns]
-    is_prompt = (items < query_start_loc[num_reqs]) & take(is_prefilling, owner)
-    torch.where(is_prompt, tokens, input_ids, out=input_ids)
-
-    chunk_end = computed + query_start_loc[: num_reqs + 1].diff()
-    for distance, upcoming in enumerate(next_prefill_tokens):
-        ahead = chunk_end + distance if distance else chunk_end
-        tokens = all_token_ids[idx_mapping, ahead.clamp(max=last_column)] * (ahead < prefill_end)
-        upcoming[idx_mapping] = torch.where(is_prefilling, tokens, take(upcoming, idx_mapping))
+    state = all_token_ids, prefill_len, num_computed_tokens
+    batch = idx_mapping, query_start_loc, input_ids
+    step_operators()[FEED_PROMPTS](*state, *batch, next_prefill_tokens)
 
 
 def prepare_pos_seq_lens(
@@ -89,9 +74,9 @@ def expand_idx_mapping(
     if total_num_logits == num_reqs * max_expand_len:  # Every request has all its drafts.
         expanded = idx_mapping.unsqueeze(1).repeat(1, max_expand_len).view(-1)
         return expanded, _repeated_count(max_expand_len, num_reqs, idx_mapping.device)
-    items = arange_like(total_num_logits, cu_num_logits)
-    owner, offset = locate_items(cu_num_logits, num_reqs, items)
-    return take(idx_mapping, owner), offset
+    listed = idx_mapping.new_empty(total_num_logits), cu_num_logits.new_empty(total_num_logits)
+    step_operators()[LIST_LOGITS](idx_mapping, cu_num_logits, *listed)
+    return listed
 
 
 @lru_cache(maxsize=1024)

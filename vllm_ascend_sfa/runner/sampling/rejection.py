@@ -13,12 +13,15 @@ without drafts, however many the scheduler has room for.
 import numpy as np
 import torch
 from torch import Tensor
+from vllm.v1.worker.gpu.input_batch import InputBatch
+from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 from vllm.v1.worker.gpu.spec_decode.draft_logits import DraftLogitsCache
 from vllm.v1.worker.gpu.spec_decode.rejection_sampler import RejectionSampler
 
 from vllm_ascend_sfa.ops.indexing import arange_like, locate_items, take
 from vllm_ascend_sfa.ops.sampling import ACCEPT_DRAFTS
 from vllm_ascend_sfa.ops.sampling.arguments import Odds
+from vllm_ascend_sfa.ops.step_inputs import COUNT_DRAFTS, READ_SCORED
 from vllm_ascend_sfa.runner.operators import step_operators
 from vllm_ascend_sfa.runner.sampling import draw
 from vllm_ascend_sfa.runner.sampling.history import NO_TOKEN
@@ -34,12 +37,24 @@ def gather_draft_sampled(
     prefill_len: Tensor,
 ) -> tuple[Tensor, Tensor]:
     """Each row's input token and position. A step that starts in the prompt has no real drafts."""
-    tokens, pos = input_ids[logits_indices], positions[logits_indices]
     if isinstance(logits_indices, slice):  # From scored_rows.py: no request is in its prompt.
-        return tokens, pos
-    starts_in_prompt = pos - expanded_local_pos < take(prefill_len, expanded_idx_mapping)
-    is_placeholder = starts_in_prompt & (expanded_local_pos > 0)
-    return tokens.masked_fill_(is_placeholder, NO_TOKEN), pos
+        return input_ids[logits_indices], positions[logits_indices]
+    tokens, pos = (each.new_empty(len(logits_indices)) for each in (input_ids, positions))
+    listed = logits_indices, expanded_idx_mapping, expanded_local_pos
+    step_operators()[READ_SCORED](input_ids, positions, prefill_len, *listed, tokens, pos)
+    return tokens, pos
+
+
+def count_drafts(runner: GPUModelRunner, batch: InputBatch) -> tuple[Tensor | None, Tensor | None]:
+    """For the statistics, each request's drafts and those of them that this step verifies."""
+    if runner.speculator is None or batch.num_draft_tokens_per_req is None:
+        return None, None
+    rows = batch.idx_mapping
+    counts = torch.empty_like(rows), torch.empty_like(rows)
+    step_operators()[COUNT_DRAFTS](
+        runner.req_states.draft_tokens, rows, batch.cu_num_logits, *counts
+    )
+    return counts
 
 
 def verify_drafts(

@@ -5,6 +5,7 @@ returns everything that the call may have changed, except what vLLM leaves undef
 """
 
 import pkgutil
+from types import SimpleNamespace
 
 import numpy as np
 import torch
@@ -665,6 +666,17 @@ def gather_draft_sampled(s, call):
     prefill_len[s.idx_mapping[[0, 4]]] = int32(s.computed[[0, 4]] + [1, 0])
     rows = batch.logits_indices, batch.expanded_idx_mapping, batch.expanded_local_pos
     return call(batch.input_ids, batch.positions, *rows, prefill_len), batch.input_ids
+
+
+@case("model_runner.GPUModelRunner._get_num_drafted_and_verified", 2)
+def count_drafts(s, call):
+    batch = s.batch()
+    batch.num_draft_tokens_per_req = s.num_logits - 1
+    s.states.draft_tokens[::2, 1:] = -1
+    model_state = SimpleNamespace(num_new_sampled_tokens_per_step=1)
+    return call(
+        SimpleNamespace(speculator=True, req_states=s.states, model_state=model_state), batch
+    )
 
 
 @case("spec_decode.rejection_sampler._flatten_sampled_kernel", 1)
