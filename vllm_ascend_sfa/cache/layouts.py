@@ -5,11 +5,11 @@ of them. The indexer cache keeps them all, as `dcp_size` consecutive blocks.
 """
 
 from dataclasses import dataclass
-from functools import cache
 
 import torch
 
 from vllm_ascend_sfa.cache.batch import keep_picks, paged_slots
+from vllm_ascend_sfa.cache.constants import counting, scalar
 
 
 @dataclass(frozen=True)
@@ -23,16 +23,13 @@ class ReplicatedLayout:
     def rows_per_page(self) -> int:
         return self.block_size * self.dcp_size
 
-    def expand_table(
-        self, block_table: torch.Tensor, scratch: torch.Tensor, out: torch.Tensor
-    ) -> None:
+    def expand_table(self, block_table: torch.Tensor, out: torch.Tensor) -> None:
         """Write the blocks of each page of the scheduler's [R, C] table into `out` [R, C, D].
 
-        `scratch` is [R, C]. Writing one replica at a time would stride two axes of `out`, which
-        only the AI-CPU can do.
+        Writing one replica at a time would stride two axes of `out`, which only the AI-CPU can do.
         """
-        first_blocks = torch.mul(block_table, _scalar(self.dcp_size, out.device), out=scratch)
-        torch.add(first_blocks.unsqueeze(-1), _count(self.dcp_size, out.device), out=out)
+        replicas, size = counting(self.dcp_size, out.device), scalar(self.dcp_size, out.device)
+        torch.addcmul(replicas, block_table.unsqueeze(-1), size, out=out)
 
 
 @dataclass(frozen=True)
@@ -75,14 +72,3 @@ class ShardedLayout:
 
 
 CacheLayout = ReplicatedLayout | ShardedLayout
-
-
-@cache
-def _count(size: int, device: torch.device) -> torch.Tensor:
-    return torch.arange(size, dtype=torch.int32, device=device)
-
-
-@cache
-def _scalar(value: int, device: torch.device) -> torch.Tensor:
-    """torch would wrap and convert a Python number at every call."""
-    return torch.full((), value, dtype=torch.int32, device=device)

@@ -157,7 +157,7 @@ class AscendSFAIndexerMetadataBuilder(SparseMetadataBuilder):
             return pages
         # Whole rows, since a card would copy a slice of the columns in and out.
         table = self._table[: len(pages)]
-        self._layout.expand_table(pages, torch.empty_like(pages), table.view(*pages.shape, -1))
+        self._layout.expand_table(pages, table.view(*pages.shape, -1))
         return table
 
     def _own_slots(self, common: CommonAttentionMetadata) -> Tensor:

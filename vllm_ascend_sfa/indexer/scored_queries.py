@@ -11,8 +11,9 @@ import torch
 from torch import Tensor
 
 from vllm_ascend_sfa.cache.batch import PagedBatch, Queries, QueryRun
+from vllm_ascend_sfa.cache.constants import counting, scalar
 from vllm_ascend_sfa.cache.short_queries import Pieces, count_short, upload
-from vllm_ascend_sfa.ops.indexing import arange_like, take
+from vllm_ascend_sfa.ops.indexing import take
 
 
 class ScoredQueries(NamedTuple):
@@ -61,5 +62,5 @@ def _all_visible(queries: Queries, pieces: Pieces, top_k: int) -> Tensor:
     later_queries = queries.lens.cumsum()[rows] - 1 - np.arange(len(rows))
     hidden = np.where(pieces.has_keys.repeat(pieces.lens), queries.contexts[rows], later_queries)
     visible = take(key_lens, upload(rows, key_lens.device)).sub_(upload(hidden, key_lens.device))
-    positions = arange_like(top_k, visible)
-    return torch.where(positions < visible.unsqueeze(1), positions, -1)
+    positions = counting(top_k, visible.device)
+    return torch.where(positions < visible.unsqueeze(1), positions, scalar(-1, visible.device))

@@ -1,6 +1,5 @@
 """vLLM's MTP speculator on this plugin's graphs: one for the first draft step, one for the rest."""
 
-from collections.abc import Iterable
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, cast
 
@@ -10,7 +9,7 @@ from vllm.v1.worker.gpu.cudagraph_utils import BatchExecutionDescriptor
 from vllm.v1.worker.gpu.input_batch import InputBatch
 
 from vllm_ascend_sfa.graph.manager import DraftGraphManager
-from vllm_ascend_sfa.runner.draft_layer import adapt_draft_layer
+from vllm_ascend_sfa.runner.draft_layer import DraftForward
 from vllm_ascend_sfa.runner.lockstep import LockstepSpeculator
 from vllm_ascend_sfa.runner.pcp import AscendSFAPCPManager
 
@@ -26,9 +25,20 @@ class AscendSFASpeculator(LockstepSpeculator):
     ) -> nn.Module:
         model = super().load_draft_model(target_model, target_attn_layer_names)
         layers = model.get_submodule("model.layers").children()
-        for layer in cast("Iterable[DeepSeekMultiTokenPredictorLayer]", layers):
-            adapt_draft_layer(layer)
+        self._forwards = [
+            DraftForward(cast("DeepSeekMultiTokenPredictorLayer", layer)) for layer in layers
+        ]
         return model
+
+    def on_prefill_begin(self, num_reqs: int) -> None:
+        super().on_prefill_begin(num_reqs)
+        for forward in self._forwards:
+            forward.is_first_step = True
+
+    def on_multi_step_decode_begin(self, num_reqs: int) -> None:
+        super().on_multi_step_decode_begin(num_reqs)
+        for forward in self._forwards:
+            forward.is_first_step = False
 
     def init_cudagraph_manager(self, cudagraph_mode: CUDAGraphMode) -> None:
         config = self.vllm_config

@@ -25,7 +25,7 @@ def test_padding_has_no_slot_whatever_its_position():
 
 def test_replicated_layout_of_a_small_request():
     layout, table = ReplicatedLayout(block_size=4, dcp_size=2), int32([[5, 2]])
-    layout.expand_table(table, torch.empty_like(table), out := table.new_empty(1, 2, 2))
+    layout.expand_table(table, out := table.new_empty(1, 2, 2))
     assert out.tolist() == [[[10, 11], [4, 5]]]
 
 
