@@ -27,10 +27,11 @@ from vllm_ascend_sfa.tools.comparison.recording import make_prompts
 
 GLM = "glm_moe_dsa"
 PROLOG = "store_latent", "store_indexer_key", "prepare_indexer_query", "rotate_query"
-DCP_DECODE = "gather_picks", "pack_partials", "merge_partials"
-ASCENDC = {f"ascendc:{name}" for name in (*PROLOG, *DCP_DECODE, "accept_drafts")}
-FLOAT_ATTENTION = {"LightningIndexer", "SparseFlashAttention"}
-INT8_ATTENTION = {"QuantLightningIndexer", "KvQuantSparseFlashAttention"}
+DCP_DECODE = "part_query", "gather_picks", "pack_partials", "merge_partials"
+ASCENDC = {f"ascendc:{name}" for name in (*PROLOG, *DCP_DECODE, "accept_drafts", "feed_prompts")}
+DENSE = "FusedInferAttentionScoreV3"
+FLOAT_ATTENTION = {"LightningIndexer", "SparseFlashAttention", DENSE}
+INT8_ATTENTION = {"QuantLightningIndexer", "KvQuantSparseFlashAttention", DENSE}
 # One request within the top-k, one past it, and one past a block on each of two DCP ranks.
 PROMPTS = make_prompts([1, 60, 130, 300])
 

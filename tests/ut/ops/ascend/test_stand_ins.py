@@ -11,6 +11,7 @@ from tests.vendor.rules import FP8, GARBAGE_INDEX, VendorRefusal
 
 INDEXER, INT8_INDEXER = "npu_lightning_indexer", "npu_quant_lightning_indexer"
 PAGED, INT8_PAGED = "npu_sparse_flash_attention", "npu_kv_quant_sparse_flash_attention"
+DENSE = "npu_fused_infer_attention_score"
 FLAT, SCATTER = "flat view", "npu_scatter_nd_update_"
 GATING, DISPATCH = "npu_moe_gating_top_k", "npu_moe_init_routing_v2"
 FUSED, ACTIVATE = "npu_grouped_matmul_swiglu_quant_v2", "npu_dequant_swiglu_quant"
@@ -105,6 +106,17 @@ ATTENTION_FAULTS = [
 FAULTS = [
     *((op, *fault) for op in (INDEXER, INT8_INDEXER, PAGED, INT8_PAGED) for fault in PAGED_FAULTS),
     *((op, *fault) for op in (PAGED, INT8_PAGED, FLAT) for fault in ATTENTION_FAULTS),
+    (DENSE, {"sparse_mode": 0}, "sparse_mode"),
+    (DENSE, {"query": heads(3), "num_heads": 3}, "3 heads"),
+    (DENSE, {"query_rope": strided}, "query_rope must be contiguous"),
+    (DENSE, {"key": T.char}, "key must have a dtype"),
+    (DENSE, {"antiquant_scale": torch.ones(2)}, "antiquant_scale must not be given"),
+    (DENSE, {"atten_mask": None}, "atten_mask is required"),
+    (DENSE, {"atten_mask": T.logical_not}, "hide exactly the later keys"),
+    (DENSE, {"actual_seq_lengths": [17, 36]}, "must end with the query"),
+    (DENSE, {"actual_seq_lengths_kv": [17, 300]}, "too narrow"),
+    (DENSE, {"actual_seq_lengths_kv": [16, 137]}, "no keys"),
+    (DENSE, {"block_table": with_value(0, 4)}, "outside the cache"),
     (INDEXER, {"layout_key": "BSND"}, "layout_key"),
     (INDEXER, {"key": T.half}, "key must have a dtype"),
     (INDEXER, {"key": in_blocks_of_8}, "block size"),

@@ -13,6 +13,7 @@ from vllm.sampling_params import SamplingParams, StructuredOutputsParams
 from vllm.v1.worker.gpu.block_table import BlockTables, make_slot_mappings
 from vllm.v1.worker.gpu.buffer_utils import StagedWriteTensor
 from vllm.v1.worker.gpu.input_batch import InputBatch, InputBuffers
+from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 from vllm.v1.worker.gpu.sample.prompt_logprob import PromptLogprobsWorker
 
 from tests.ut.runner.replacements.scenario import (
@@ -673,10 +674,10 @@ def count_drafts(s, call):
     batch = s.batch()
     batch.num_draft_tokens_per_req = s.num_logits - 1
     s.states.draft_tokens[::2, 1:] = -1
-    model_state = SimpleNamespace(num_new_sampled_tokens_per_step=1)
-    return call(
-        SimpleNamespace(speculator=True, req_states=s.states, model_state=model_state), batch
-    )
+    runner = object.__new__(GPUModelRunner)  # its constructor would want a model
+    runner.speculator, runner.req_states = True, s.states
+    runner.model_state = SimpleNamespace(num_new_sampled_tokens_per_step=1)
+    return call(runner, batch)
 
 
 @case("spec_decode.rejection_sampler._flatten_sampled_kernel", 1)
