@@ -29,7 +29,7 @@ GLM = "glm_moe_dsa"
 PROLOG = "store_latent", "store_indexer_key", "prepare_indexer_query", "rotate_query"
 DCP_DECODE = "part_query", "gather_picks", "pack_partials", "merge_partials"
 ASCENDC = {f"ascendc:{name}" for name in (*PROLOG, *DCP_DECODE, "accept_drafts", "feed_prompts")}
-DENSE = "FusedInferAttentionScoreV3"
+DENSE = "FusedInferAttentionScore"
 FLOAT_ATTENTION = {"LightningIndexer", "SparseFlashAttention", DENSE}
 INT8_ATTENTION = {"QuantLightningIndexer", "KvQuantSparseFlashAttention", DENSE}
 # One request within the top-k, one past it, and one past a block on each of two DCP ranks.
@@ -50,7 +50,8 @@ def fallbacks(llm):
 
 def kernels(llm):
     """Those that every rank has launched while serving."""
-    return set.intersection(*map(set, llm.collective_rpc("launched_kernels")))
+    names = set.intersection(*map(set, llm.collective_rpc("launched_kernels")))
+    return {DENSE if name.startswith(DENSE) else name for name in names}  # its version varies
 
 
 def test_int8_caches_under_dcp_with_drafts_run_on_ascend_operators_alone(checkpoint):
