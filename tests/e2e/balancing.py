@@ -112,6 +112,11 @@ class BalancerProbes(WorkerProbes):
     def moved_layers(self):
         return self.model_runner.eplb_state.moved_layers
 
+    def ways(self):
+        """Those by which the first layer's tokens have reached their experts."""
+        _, state, _ = next(self._balanced_layers())
+        return list(state.model.moe_layers[0].ways_taken)
+
     def expert_placements(self):
         return {
             layer.layer_name: state.physical_to_logical_map[index].tolist()

@@ -42,6 +42,7 @@ def test_hot_experts_are_shared_out_under_dp_tp_and_mtp(model):
             assert_drafts_match_reference(llm, run_with_drafts(llm, PROMPTS))
         assert replays(llm) > 0 and min(draft_replays(llm)) > 0
         assert min(llm.collective_rpc("moved_layers")) > 2 * len(first)
+        assert all({"pooled", "gathered"} <= set(each) for each in llm.collective_rpc("ways"))
 
         llm.ranks = [0, 1, 1]
         with rearranging(llm, every=2):
@@ -75,22 +76,29 @@ def test_w4a8_moves_in_one_step_in_each_stage_under_pcp(checkpoint, tmp_path):
         communicator="torch_gloo",
         log_balancedness=True,
         log_balancedness_interval=7,
-    ) | {"enable_ep_weight_filter": True}
+    ) | {"enable_ep_weight_filter": True, "additional_config": {"expert_exchange": "dispatch"}}
     with engine(written.directory, **layout(pp=2, pcp=2, ep=True), **options) as llm:
         experts, first = stored_experts(llm), placements(llm)
         with rearranging(llm, every=3, random_loads=True):
             assert_matches_dequantised(llm, written)
         assert all(old != new for old, new in zip(first, placements(llm), strict=True))
         assert stored_experts(llm) == experts
+        assert all({"dispatched", "all_to_all"} <= set(each) for each in llm.collective_rpc("ways"))
         # PCP ranks divide these prompts, with padding, and each has its own rows for decodes.
         rows = rows_of_three_answers(llm, [10, 11, 14], new_tokens=3)
         assert set(rows.values()) == {35 + 2 * 3 * 2}
 
 
-def test_no_expert_need_be_redundant_and_the_draft_can_be_left_out(model):
-    options = balancing(enable_migration_batching=True)
-    with engine(model, **layout(tp=2, ep=True), **mtp(draft_enable_eplb=False), **options) as llm:
-        assert DRAFT not in placements(llm)[0]
-        with rearranging(llm, every=2):
-            assert_matches_transformers(llm, PROMPTS, new_tokens=6)
-        assert min(llm.collective_rpc("moved_layers")) > 0
+def test_fp8_moves_with_no_redundant_expert_and_without_the_draft(model, tmp_path):
+    written = write_checkpoint(model, tmp_path, "fp8")
+    options = balancing(enable_migration_batching=True) | mtp(draft_enable_eplb=False)
+    options["additional_config"] = {"enable_dsa_cp": True}
+    with engine(written.directory, **layout(tp=2, ep=True), **options) as llm:
+        experts, (first, _) = stored_experts(llm), placements(llm)
+        assert DRAFT not in first
+        with rearranging(llm, every=2, random_loads=True):
+            assert_matches_dequantised(llm, written)
+        llm.collective_rpc("reload_weights")
+        assert placements(llm)[0] != first and stored_experts(llm) == experts
+        # The TP ranks cannot divide this prefill evenly, and each of its rows counts once.
+        assert rows_of_three_answers(llm, [50, 61, 70], new_tokens=1)[TARGET] == 181
