@@ -7,6 +7,7 @@ from contextlib import contextmanager
 import torch
 from safetensors.torch import load_file, save_file
 from vllm import SamplingParams
+from vllm.forward_context import set_forward_context
 
 from tests.e2e.probes import WorkerProbes
 from vllm_ascend_sfa.moe.replicas import expert_stacks
@@ -116,6 +117,21 @@ class BalancerProbes(WorkerProbes):
         """Those by which the first layer's tokens have reached their experts."""
         _, state, _ = next(self._balanced_layers())
         return list(state.model.moe_layers[0].ways_taken)
+
+    @torch.inference_mode()
+    def mapping_launches(self):
+        """On the dry NPU, those of a step's first MoE layer and of each later one."""
+        from tests.dry_npu import card
+
+        _, state, _ = next(self._balanced_layers())
+        experts, counts = torch.zeros(8, CHOICES, dtype=torch.int32, device=self.device), []
+        tokens = torch.full((self.parallel_config.data_parallel_size,), 8, device="cpu")
+        with set_forward_context(None, self.vllm_config, num_tokens=8, num_tokens_across_dp=tokens):
+            for block in state.model.moe_layers:
+                with card.watching() as launches:
+                    block.to_physical(experts, slice(2, 6), 2)
+                counts.append(launches.total())
+        return counts
 
     def expert_placements(self):
         return {

@@ -24,3 +24,4 @@ def test_layers_in_three_formats_move_under_graphs_on_the_ai_core(checkpoint, tm
             assert not any("FormatCast" in name for name in launched)
         assert all("all_to_all" in each for each in llm.collective_rpc("ways"))
         assert stored_experts(llm) == experts
+        assert llm.collective_rpc("mapping_launches") == [[6, 3, 3]] * 2
