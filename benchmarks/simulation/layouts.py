@@ -1,6 +1,7 @@
 """The layouts and loads that are counted."""
 
 import json
+import math
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -21,6 +22,10 @@ class Load(NamedTuple):
     tokens: int
     routing: str = "even"
     prompts: int = 1  # that share the tokens of a prefill, and its prefix
+
+    def unshared_blocks(self, positions: int) -> int:
+        """Those after the prefix, if a block covers so many positions."""
+        return self.prompts * math.ceil(self.tokens / self.prompts / positions)
 
 
 @dataclass(frozen=True)

@@ -22,12 +22,14 @@ from vllm.v1.request import Request
 from vllm.v1.worker.dp_utils import skip_dp_coordination
 from vllm.v1.worker.worker_base import CompilationTimes
 
+from benchmarks.simulation.formulas import planned
 from benchmarks.simulation.layouts import COUNTED_LAYER, LAYOUTS, PREFIX, Layout, Load
 from benchmarks.simulation.operators import Operators
 from benchmarks.simulation.peers import join_peers
 from benchmarks.simulation.tally import LayerCounts, tally
 from benchmarks.tracing.children import in_a_child
 from vllm_ascend_sfa.attention.layer import AttentionLayer
+from vllm_ascend_sfa.device import current_device
 from vllm_ascend_sfa.models import model_spec
 from vllm_ascend_sfa.ops.probes import load_candidate
 from vllm_ascend_sfa.runner.worker import AscendSFAWorker
@@ -119,6 +121,7 @@ class Rank:
             "most_expert_rows": max(counts.expert_rows),
             "host_reads": counts.host_reads,
             "peak_bytes": tally.peak_bytes,
+            "planned": planned(self.config, current_device().chip(), load),
         }
         if load.phase == "prefill":
             fetched = counts.picked_rows * parallel.world_size
@@ -134,8 +137,7 @@ class Rank:
         sent = sum(each.size for each in counts.messages if each.group is group.device_group)
         blocks = sent / (group.world_size - 1) / (rows * layer.spec.format.bytes_per_token)
         positions = rows * group.world_size
-        unshared = load.prompts * -(-load.tokens // load.prompts // positions)
-        return (blocks - unshared) / (PREFIX // positions)
+        return (blocks - load.unshared_blocks(positions)) / (PREFIX // positions)
 
 
 def count(name: str, folder: Path) -> None:

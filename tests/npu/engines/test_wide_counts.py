@@ -83,3 +83,24 @@ def test_the_host_reads_once_in_a_layer_that_has_an_uneven_exchange_and_else_nev
     without = "tp16_dcp16", "dp8_tp4_gather"
     for (layout, phase, _), step in steps.items():
         assert step["host_reads"] == (phase == "prefill" and layout not in without)
+
+
+def test_plans_formulas_give_the_counts_of_an_even_routing(steps):
+    """They are averages, and the counted routing is one draw."""
+    for name, step in steps.items():
+        if step["routing"] == "even":
+            planned = step["planned"]
+            assert planned["sent"] == pytest.approx(sum(step["sent"].values()), rel=0.02), name
+            assert planned.get("rows_per_pick") == step.get("rows_per_pick"), name
+
+
+def test_plan_has_room_for_a_prefill_with_any_routing(steps):
+    for name, step in steps.items():
+        if step["phase"] == "prefill":
+            assert step["peak_bytes"] <= step["planned"]["peak_bytes"], name
+
+
+@pytest.mark.parametrize("layout", ["dp8_tp4", "dp32"])
+def test_plan_asks_for_at_most_1_3_times_the_peak_of_a_skewed_prefill(steps, layout):
+    step = steps[layout, "prefill", "skewed"]
+    assert step["planned"]["peak_bytes"] <= 1.3 * step["peak_bytes"]
