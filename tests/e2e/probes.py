@@ -108,10 +108,6 @@ class WorkerProbes(LaunchProbes):
         layers = self.model_runner.cache_layers(CacheLayer)
         return [zlib.crc32(_rows(layer).numpy().tobytes()) for layer in layers]
 
-    def expert_collectives(self):
-        """How many collectives this rank has joined with the other DP ranks."""
-        return get_dp_group().device_group._get_sequence_number_for_group()
-
     def collectives_by_group(self):
         groups = {"tp": get_tp_group(), "dp": get_dp_group(), "ep": get_ep_group()}
         return {
