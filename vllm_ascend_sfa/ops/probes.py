@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
+from vllm_ascend_sfa.cache.formats import FP8
 from vllm_ascend_sfa.errors import ConfigurationError
 from vllm_ascend_sfa.ops.cases import ProbeCase
 from vllm_ascend_sfa.ops.catalogue import portable_operators
@@ -157,7 +158,7 @@ def _replay(operator: Callable[..., Any], case: ProbeCase, graph: Graph) -> list
     first = tree_leaves(case.arguments)[0]
     case.reset()
     data = first.clone()
-    first.neg_()
+    (first.view(torch.int8) if first.dtype == FP8 else first).neg_()  # no NPU negates fp8
     operator(*case.arguments)
     with graph.capture():
         returned = operator(*case.arguments)

@@ -88,6 +88,7 @@ def test_a_healthy_950_passes_with_timings(doctor):
     assert re.fullmatch(r"passed +replay [\d.]+ ms, eager [\d.]+ ms", rows["graph"])
     # The vendor has no top-p for a 950 and no prolog for these weights, and our kernels no fp8.
     fused = "store_latent", "store_indexer_key", "prepare_indexer_query", "attend_to_shard"
+    fused += ("copy_blocks",)
     in_torch = {"keep_top_tokens", "mla_prolog", "mla_prolog, fp8", *(f"{n}, fp8" for n in fused)}
     for name in in_torch:
         assert re.match("(portable|composed) +passed", rows[name]), name

@@ -221,11 +221,13 @@ def test_rows_past_the_last_request_are_unwritten(call):
     assert (call(INT8_INDEXER)[-1] == GARBAGE_INDEX).all()
 
 
-def test_rows_of_inactive_experts_are_unwritten(call):
+def test_rows_of_inactive_experts_are_unwritten(call, valid_calls):
     rows, choice_rows, counts, _ = call(DISPATCH)
     assert 0 < counts.sum() == (choice_rows >= 0).sum() < len(rows)
-    for result in (rows, call(MATMUL)[0], call("npu_clipped_swiglu")):
-        assert result[: counts.sum()].isfinite().all() and result[counts.sum() :].isnan().all()
+    results = rows, call(MATMUL)[0], call("npu_clipped_swiglu")
+    grouped = valid_calls[MATMUL][1]["group_list"].sum()
+    for result, used in zip(results, (counts.sum(), grouped, grouped), strict=True):
+        assert used < len(result) and result[:used].isfinite().all() and result[used:].isnan().all()
 
 
 def test_an_empty_row_has_a_finite_lse_unless_its_request_has_no_keys(call):
