@@ -17,7 +17,7 @@ from vllm_ascend_sfa.device import current_device
 from vllm_ascend_sfa.indexer.layer import IndexerLayer
 from vllm_ascend_sfa.indexer.metadata import AscendSFAIndexerMetadataBuilder
 from vllm_ascend_sfa.ops.operator import Operators
-from vllm_ascend_sfa.tools.plan.estimates import activation_bytes, sampling_bytes
+from vllm_ascend_sfa.tools.plan.estimates import estimate_peaks
 
 _KINDS = {"main": AttentionLayer, "indexer": IndexerLayer}
 # Every float type reads all ones as NaN, and so do the int8 caches, through their scales.
@@ -63,8 +63,8 @@ class WorkerProbes(LaunchProbes):
 
     def activations(self):
         """The bytes that `plan` estimates, and those that the memory profile has measured."""
-        estimates = activation_bytes(self.vllm_config), sampling_bytes(self.vllm_config)
-        return [max(estimates), self.profiled_memory.activations]
+        peaks = estimate_peaks(self.vllm_config, current_device().chip())
+        return [max(peaks), self.profiled_memory.activations]
 
     def watch_peak_memory(self, method):
         """From now on, `peak_memory` is the most that any call of the runner's method allocates."""
@@ -107,10 +107,6 @@ class WorkerProbes(LaunchProbes):
     def cache_digest(self):
         layers = self.model_runner.cache_layers(CacheLayer)
         return [zlib.crc32(_rows(layer).numpy().tobytes()) for layer in layers]
-
-    def expert_collectives(self):
-        """How many collectives this rank has joined with the other DP ranks."""
-        return get_dp_group().device_group._get_sequence_number_for_group()
 
     def collectives_by_group(self):
         groups = {"tp": get_tp_group(), "dp": get_dp_group(), "ep": get_ep_group()}

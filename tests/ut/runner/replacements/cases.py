@@ -5,6 +5,7 @@ returns everything that the call may have changed, except what vLLM leaves undef
 """
 
 import pkgutil
+from types import SimpleNamespace
 
 import numpy as np
 import torch
@@ -12,6 +13,7 @@ from vllm.sampling_params import SamplingParams, StructuredOutputsParams
 from vllm.v1.worker.gpu.block_table import BlockTables, make_slot_mappings
 from vllm.v1.worker.gpu.buffer_utils import StagedWriteTensor
 from vllm.v1.worker.gpu.input_batch import InputBatch, InputBuffers
+from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 from vllm.v1.worker.gpu.sample.prompt_logprob import PromptLogprobsWorker
 
 from tests.ut.runner.replacements.scenario import (
@@ -665,6 +667,17 @@ def gather_draft_sampled(s, call):
     prefill_len[s.idx_mapping[[0, 4]]] = int32(s.computed[[0, 4]] + [1, 0])
     rows = batch.logits_indices, batch.expanded_idx_mapping, batch.expanded_local_pos
     return call(batch.input_ids, batch.positions, *rows, prefill_len), batch.input_ids
+
+
+@case("model_runner.GPUModelRunner._get_num_drafted_and_verified", 2)
+def count_drafts(s, call):
+    batch = s.batch()
+    batch.num_draft_tokens_per_req = s.num_logits - 1
+    s.states.draft_tokens[::2, 1:] = -1
+    runner = object.__new__(GPUModelRunner)  # its constructor would want a model
+    runner.speculator, runner.req_states = True, s.states
+    runner.model_state = SimpleNamespace(num_new_sampled_tokens_per_step=1)
+    return call(runner, batch)
 
 
 @case("spec_decode.rejection_sampler._flatten_sampled_kernel", 1)
