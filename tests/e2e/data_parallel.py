@@ -20,13 +20,24 @@ class DataParallelLLM:
         """The DP rank of each request in turn: uneven, so that ranks also fall idle."""
 
     def generate(self, prompts, sampling, use_tqdm=False):
-        async def answer(prompt, rank):
+        async def answer(prompt, sampling, rank):
             stream = self.llm_engine.generate(
                 prompt, sampling, next(self._ids), data_parallel_rank=rank
             )
             return [output async for output in stream][-1]
 
-        return self._gather(map(answer, prompts, itertools.cycle(self.ranks)))
+        samplings = sampling if isinstance(sampling, list) else itertools.repeat(sampling)
+        return self._gather(map(answer, prompts, samplings, itertools.cycle(self.ranks)))
+
+    def reset_prefix_cache(self):
+        """Whether every DP rank could."""
+        client = self.llm_engine.engine_core
+        return all(
+            self._gather(
+                client._call_utility_async("reset_prefix_cache", engine=engine)
+                for engine in client.core_engines
+            )
+        )
 
     def collective_rpc(self, method, args=()):
         """The results of every DP rank's workers. vLLM's own returns only the first rank's."""

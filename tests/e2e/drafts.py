@@ -20,10 +20,10 @@ class DraftRun(NamedTuple):
     accepted: list  # how many proposals were right up to each step
 
 
-def run_with_drafts(llm, prompts=None):
+def run_with_drafts(llm, prompts=None, **run_options):
     """Answer the prompts, check the text against transformers, and return what was drafted."""
     llm.collective_rpc("record_drafts")
-    recordings = assert_matches_transformers(llm, prompts)
+    recordings = assert_matches_transformers(llm, prompts, **run_options)
     proposals = [each for rank in llm.collective_rpc("recorded_drafts") for each in rank]
 
     drafts, first_logits, accepted = {}, {}, [0] * DRAFT_STEPS

@@ -23,7 +23,7 @@ Identity = dict[str, str]
 """Facts by the names under which a user is told that they differ."""
 
 # They change every row, and `ModelSpec` has no use for them.
-_MORE_CONFIG_KEYS = ("model_type", "rope_parameters", "rms_norm_eps", "routed_scaling_factor")
+_MORE_CONFIG_KEYS = ("model_type", "rms_norm_eps", "routed_scaling_factor")
 _SAMPLED_BYTES = 4096
 
 
@@ -33,9 +33,11 @@ def engine_identity(config: VllmConfig) -> Identity:
     shape = asdict(model_spec(config)) | {
         key: getattr(keys, key, None) for key in _MORE_CONFIG_KEYS
     }
+    # Building the model renames the rope's type, in the ranks only. `has_yarn` stands for it.
+    rope = keys.rope_parameters
+    shape |= {f"rope {name}": rope[name] for name in sorted(rope.keys() - {"rope_type", "type"})}
     facts = {
-        f"the model's {name}": json.dumps(value, sort_keys=True, default=sorted)
-        for name, value in shape.items()
+        f"the model's {name}": json.dumps(value, default=sorted) for name, value in shape.items()
     }
     facts["the weights' fingerprint"] = _weights(config, model)
     facts["--dtype"] = str(model.dtype).removeprefix("torch.")

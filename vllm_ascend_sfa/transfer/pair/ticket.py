@@ -42,5 +42,5 @@ class Ticket(msgspec.Struct, frozen=True):
 
 def prompt_hash(request: Request) -> bytes:
     """Of all that sets a request's cache apart from another's in the same engine."""
-    facts = request.cache_salt, request.prompt_token_ids
+    facts = request.cache_salt, list(request.prompt_token_ids or ())
     return hashlib.sha256(msgspec.msgpack.encode(facts)).digest()
