@@ -50,9 +50,11 @@ class AscendSFAPlatform(Platform):
         from vllm_ascend_sfa.checkpoint.config import register_quantization
         from vllm_ascend_sfa.runner.shims import install_option_shims, install_shared_core_shims
         from vllm_ascend_sfa.settings.formats import register_int8_cache_dtype
+        from vllm_ascend_sfa.transfer import register_connectors
 
         register_int8_cache_dtype()
         register_quantization()
+        register_connectors()
         install_option_shims()
         if cls.device_type == "cpu":
             install_shared_core_shims()

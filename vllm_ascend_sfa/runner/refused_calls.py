@@ -83,6 +83,10 @@ def _check_reload(
     """A load that fails half way leaves the ranks with no model."""
     from vllm_ascend_sfa.checkpoint.loader import check_folder
 
+    if (transfer := config.kv_transfer_config) is not None:
+        # Its peers, its pool and the host's memory would still hold rows of the old weights.
+        feature = f"replacing weights under {transfer.kv_connector}"
+        raise _refusal("reload_weights", feature, _WEIGHTS[1])
     # Anything else is the name of a model on a hub.
     if weights_path and ((folder := Path(weights_path)).is_absolute() or folder.is_dir()):
         check_folder(config, folder)

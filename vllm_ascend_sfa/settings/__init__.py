@@ -6,6 +6,7 @@ from vllm_ascend_sfa.cache.spec import DEFAULT_BLOCK_SIZE, frees_past_blocks
 from vllm_ascend_sfa.device import current_device
 from vllm_ascend_sfa.settings.balancing import with_balancing
 from vllm_ascend_sfa.settings.chip import check_chip
+from vllm_ascend_sfa.settings.connectors import with_connectors
 from vllm_ascend_sfa.settings.fields import ignore_fields, refuse_fields
 from vllm_ascend_sfa.settings.hints import with_hints
 from vllm_ascend_sfa.settings.keys import given_keys, read_own_keys
@@ -55,7 +56,7 @@ def _read_settings(config: VllmConfig) -> Settings:
     refuse_keys(given, config)
     settings = translate_spellings(read_own_keys(given, config), given, config)
     check_operator_names(settings)
-    settings = with_balancing(settings, given, config)
+    settings = with_connectors(with_balancing(settings, given, config), config)
     settings = settings.noting(
         translated=_translated_graph_mode(config),
         ignored=[*ignored_keys(given), *ignored_variables(), *ignore_fields(config)],
@@ -74,8 +75,8 @@ def _check_layer_settings(config: VllmConfig) -> None:
     if any(layer.window for layer in layer_specs(config)) and not frees_past_blocks(config):
         add_notice(
             config,
-            "Layers with a window keep all their blocks: vLLM frees none under DCP, or with its "
-            "hybrid cache manager off.",
+            "Layers with a window keep all their blocks: none are freed under DCP, in a prefill "
+            "that hands prompts over, or with vLLM's hybrid cache manager off.",
         )
 
 

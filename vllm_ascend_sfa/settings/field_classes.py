@@ -34,6 +34,7 @@ _BALANCING = "tests/e2e/test_balancing.py"
 _QUANTISED = "tests/e2e/test_checkpoints.py::test_w4a8_in_fp16_under_pcp_and_ep"
 _RARE = "tests/e2e/test_rare_settings.py::test_rare_settings_leave_the_answers_as_they_are"
 _SAMPLER = "tests/e2e/test_rare_settings.py::test_the_samplers_settings_shape_what_is_sampled"
+_CONNECTORS = "tests/ut/settings/test_connectors.py"
 _PROFILER = (
     "tests/npu/engines/test_requests.py::test_each_rank_profiles_the_steps_that_were_asked_for"
 )
@@ -55,8 +56,8 @@ _VLLM: list[SettingClass] = [
         offload_config attention_config aux_output_config mamba_config kernel_config
         speculative_config diffusion_config structured_outputs_config observability_config
         logging_config compilation_config profiler_config kv_events_config ec_events_config
-        ec_manager_config reasoning_config watchdog_config"""),
-    Works("additional_config", "tests/e2e/test_query_split.py"),
+        ec_manager_config reasoning_config watchdog_config kv_transfer_config"""),
+    Works("additional_config", "tests/e2e/test_token_split.py"),
     Works("optimization_level", "tests/ut/settings/test_configure.py::test_graph_mode"),
     Works("performance_mode", _RARE),
     Harmless("num_hash_lookahead_tokens quant_config instance_id", _DERIVED),
@@ -66,12 +67,6 @@ _VLLM: list[SettingClass] = [
     Refused("watermark_config", "watermarking"),
     Refused("ec_transfer_config", "encoder cache connectors"),
     Refused("weight_transfer_config", "replacing weights while serving"),
-    Refused(
-        "kv_transfer_config",
-        "KV connectors or prefill/decode disaggregation",
-        option="--kv-transfer-config ({value.kv_connector})",
-        remedy="Leave it out, and let each engine do both prefill and decode",
-    ),
 ]
 
 _MODEL: list[SettingClass] = [
@@ -152,8 +147,12 @@ _CACHE: list[SettingClass] = [
         enable_mamba_shared_prefix_checkpoint replayssm_buffer_len swa_bounded_replay""",
         _OTHER_MODELS,
     ),
-    Harmless("kv_offloading_backend", _OF_A_REFUSED_FEATURE),
-    Refused("kv_offloading_size", "KV offloading"),
+    Works("kv_offloading_size kv_offloading_backend", _CONNECTORS),
+    Refused(
+        "kv_offloading_backend",
+        "offload with {value}",
+        lambda name, config: name != "native" and config.cache_config.kv_offloading_size,
+    ),
     Refused("kv_sharing_fast_prefill", "KV sharing"),
     Refused("kv_cache_dtype_skip_layers", "a main cache format for each layer"),
     Refused("enable_extensible_kv_cache", "caches in CUDA's virtual memory"),
@@ -252,7 +251,7 @@ _SCHEDULING: list[SettingClass] = [
     Harmless("max_num_queued_reqs max_num_queued_tokens stream_interval", _FRONT_END),
     Harmless("runner_type is_multimodal_model max_num_encoder_input_tokens", _DERIVED),
     Harmless("encoder_cache_size disable_chunked_mm_input", _OTHER_MODELS),
-    Harmless("max_num_inflight_kv_loads max_async_kv_loads_per_step", _OF_A_REFUSED_FEATURE),
+    Harmless("max_num_inflight_kv_loads max_async_kv_loads_per_step", _SCHEDULER),
     Harmless("scheduler_cls", _USERS_CODE),
 ]
 
@@ -307,7 +306,7 @@ _SPECULATION: list[SettingClass] = [
     Refused("draft_lm_head_quantization", "a quantised head"),
     Refused("enable_adaptive_verification", "adaptive verification"),
     Refused("use_local_argmax_reduction", "drafting from a rank's share of the logits"),
-    Refused("prefill_context_kv_only", "prefill/decode disaggregation"),
+    Refused("prefill_context_kv_only", "a draft that only fills its cache"),
 ]
 
 _LOADING: list[SettingClass] = [
@@ -385,7 +384,7 @@ _ATTENTION: list[SettingClass] = [
         flex_attn_block_m flex_attn_block_n flex_attn_q_block_size flex_attn_kv_block_size"""),
     Refused("backend", "another attention backend", option="--attention-backend"),
     Refused("backend_per_kind", "another attention backend"),
-    Refused("hisparse_config", "KV offloading"),
+    Refused("hisparse_config", "offloading the rows of running requests"),
     Refused("use_non_causal", "non-causal attention"),
 ]
 
@@ -445,6 +444,16 @@ FIELD_CLASSES: dict[str, list[SettingClass]] = {
     "KernelConfig": _KERNELS,
     "ProfilerConfig": _PROFILING,
     "ObservabilityConfig": _OBSERVABILITY,
+    "KVTransferConfig": [
+        # `settings/connectors.py` refuses some values, also in the members of a MultiConnector.
+        Works(
+            "kv_connector kv_connector_module_path kv_connector_extra_config kv_role kv_port",
+            _CONNECTORS,
+        ),
+        Harmless("engine_id", "it names the engine to its peers"),
+        Harmless("kv_load_failure_policy", _SCHEDULER),
+        Harmless("kv_buffer_device enable_permute_local_kv", _OF_A_REFUSED_FEATURE),
+    ],
     "OffloadConfig": [Section("uva prefetch"), Ignored("offload_backend")],
     "UVAOffloadConfig": [
         Harmless("cpu_offload_params", _OF_A_REFUSED_FEATURE),

@@ -35,7 +35,7 @@ def _each(keys: str, value: str = "") -> dict[str, str]:
 MISSING_FEATURES = {
     "enable_force_eplb": "made-up routing",
     "expert_offload_config.enabled": "weight offloading",
-    "sparse_kv_offload_config.enabled": "KV offloading",
+    "sparse_kv_offload_config.enabled": "offloading the rows of running requests",
     "enable_kvpp": "caches that are divided by layer, only DCP",
     **_each("enable_sparse_li_c4 enable_sparse_sfa_turboquant", "4-bit caches"),
     **_each("enable_hamming_sparse hamming_sparse.enabled", "selecting keys by their hashes"),

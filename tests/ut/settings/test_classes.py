@@ -5,7 +5,6 @@ from collections import Counter
 from dataclasses import fields, is_dataclass
 from fnmatch import filter as matching
 from pathlib import Path
-from types import SimpleNamespace
 from typing import get_args
 from unittest.mock import patch
 
@@ -92,7 +91,6 @@ def config(make_config, checkpoint):
 
 
 REFUSED_VALUES = {
-    "kv_transfer_config": SimpleNamespace(kv_connector="Any"),
     "runner": "draft",
     "profiler": "proton",
     "device": "cuda:0",
@@ -105,6 +103,7 @@ def test_each_refused_field_stops_start_up_under_a_name_that_users_know(config, 
     vars(config.parallel_config).update(enable_expert_parallel=True, data_parallel_size=2)
     flags = {flag for action in _parser()._actions for flag in action.option_strings}
     configure(config)
+    config.cache_config.kv_offloading_size = 1
     for field in classified_fields(config):
         if not isinstance(field.kind, Refused):
             continue

@@ -150,7 +150,6 @@ def test_other_block_sizes_are_refused_at_start_up(make_config, size):
         ({"enable_lora": True}, "--enable-lora", "LoRA", "Leave it out"),
         ({"cpu_offload_gb": 1}, "--cpu-offload-gb", "offloading", "Leave it out"),
         ({"offload_group_size": 2}, "--offload-group-size", "offloading", "Leave it out"),
-        ({"kv_offloading_size": 1}, "--kv-offloading-size", "offloading", "Leave it out"),
         ({"enable_prompt_embeds": True}, "--enable-prompt-embeds", "embeddings", "Leave it out"),
         ({"runner": "pooling"}, "--runner pooling", "pooling", "Leave it out"),
         ({"attention_backend": "TRITON_MLA"}, "--attention-backend", "backend", "Leave it out"),

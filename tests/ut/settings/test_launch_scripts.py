@@ -32,6 +32,17 @@ MLAPO, OVERLAP = "VLLM_ASCEND_ENABLE_MLAPO", "multistream_overlap_shared_expert"
 DSA_CP, MAIN_C8, INDEXER_C8 = "enable_dsa_cp", "enable_sparse_sfa_c8", "enable_sparse_li_c8"
 BALANCE, RECOMPUTE = "enable_balance_scheduling", "recompute_scheduler_enable"
 FLOAT = "bfloat16"
+PAIR_KEYS = {
+    "use_ascend_direct": True,
+    "prefill": {"dp_size": 2, "tp_size": 16},
+    "decode": {"dp_size": 8, "tp_size": 4},
+}
+CONNECTOR = {
+    "kv_connector": "MooncakeConnectorV1",
+    "kv_port": "30000",
+    "engine_id": "0",
+    "kv_connector_extra_config": PAIR_KEYS,
+}
 
 
 class Command(NamedTuple):
@@ -128,6 +139,8 @@ def arguments_of(command, folder):
     arguments = [folder(command.model), *shlex.split(flags)]
     arguments += json_flag("speculative-config", **draft)
     arguments += json_flag("additional-config", **dict.fromkeys(command.keys, True))
+    if command.role:
+        arguments += json_flag("kv-transfer-config", **CONNECTOR, kv_role=command.role)
     if "--enforce-eager" not in arguments:
         sizes = {"cudagraph_capture_sizes": command.captures} if command.captures else {}
         arguments += json_flag("compilation-config", cudagraph_mode="FULL_DECODE_ONLY", **sizes)
@@ -136,14 +149,9 @@ def arguments_of(command, folder):
 
 @pytest.mark.parametrize("command", DEPLOYMENTS.values(), ids=DEPLOYMENTS)
 def test_a_deployment_is_understood(folder, monkeypatch, command):
-    """The halves of a prefill/decode pair are refused for their connector, and only for it."""
     for variable in command.variables:
         monkeypatch.setenv(variable, "1")
     arguments = arguments_of(command, folder)
-    if command.role:
-        connector = {"kv_connector": "MooncakeConnectorV1", "kv_role": command.role}
-        with refused("--kv-transfer-config (MooncakeConnectorV1)", "disaggregation", "Leave it"):
-            engine_config(arguments + json_flag("kv-transfer-config", **connector))
     config = engine_config(arguments)
 
     scheduler, compilation = config.scheduler_config, config.compilation_config
@@ -155,7 +163,8 @@ def test_a_deployment_is_understood(folder, monkeypatch, command):
         "mtp",
         command.drafts,
     )
-    assert settings_of(config).ignored == command.ignored
+    unread = [f"kv_connector_extra_config.{key}" for key in PAIR_KEYS if command.role]
+    assert settings_of(config).ignored == (*unread, *command.ignored)
     eager = "--enforce-eager" in arguments
     assert compilation.cudagraph_mode.name == ("NONE" if eager else "FULL_DECODE_ONLY")
     if command.captures:
@@ -351,7 +360,6 @@ def test_a_value_of_the_wrong_type_is_an_error(make_config, keys, option, cause,
     [
         ("--enable-sleep-mode", "--enable-sleep-mode", "sleep mode"),
         ("--enable-lora", "--enable-lora", "LoRA"),
-        ("--kv-offloading-size 4", "--kv-offloading-size", "offloading"),
         ("--cpu-offload-gb 4", "--cpu-offload-gb", "offloading"),
         ("--attention-config.hisparse_config {}", "hisparse_config", "offloading"),
         ("--spec-method ngram --spec-tokens 2", "method in --speculative-config", "'ngram'"),

@@ -52,7 +52,7 @@ def test_the_keys_of_upstreams_glm_tests_start_with_a_notice(make_config):
     ("key", "value", "feature"),
     [
         ("enable_force_eplb", "True", "made-up routing"),
-        ("sparse_kv_offload_config.enabled", True, "KV offloading"),
+        ("sparse_kv_offload_config.enabled", True, "offloading the rows"),
         ("rejection_sampler_config.enable_entropy_verify", True, "verify drafts"),
         ("hamming_sparse.enabled", True, "hashes"),
         ("enable_kvpp", True, "only DCP"),

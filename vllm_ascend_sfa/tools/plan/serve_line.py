@@ -13,6 +13,7 @@ from vllm.usage.usage_lib import UsageContext
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 
 from vllm_ascend_sfa.errors import ConfigurationError
+from vllm_ascend_sfa.settings.mooncake import assuming_mooncake
 from vllm_ascend_sfa.tools.plan.late_checks import check_front_end, check_launch
 
 
@@ -49,7 +50,8 @@ def engine_config(arguments: Sequence[str]) -> VllmConfig:
     is_headless = parsed.headless or (
         parsed.api_server_count is not None and parsed.api_server_count < 1
     )
-    config = engine_args.create_engine_config(UsageContext.OPENAI_API_SERVER, is_headless)
+    with assuming_mooncake():
+        config = engine_args.create_engine_config(UsageContext.OPENAI_API_SERVER, is_headless)
     check_launch(parsed, config, is_headless)
     return config
 
