@@ -5,6 +5,7 @@ from tests.e2e.engines import (
     DRAFT_STEPS,
     INT8_INDEXER,
     assert_matches_transformers,
+    config_of,
     layout,
     mtp,
     replays,
@@ -20,14 +21,16 @@ ONE_GRAPH = {"compilation_config": {"decode_cudagraph_capture_request_sizes": [4
 def assert_handed_over(both, longest_query=1):
     assert max(both.collective_rpc("longest_query")) == [longest_query]
     assert both.counter("external_prefix_cache_hits") == POSITIONS
-    assert replays(both) > 0
+    assert replays(both) > 0 or config_of(both).model_config.enforce_eager
     both.forget()
 
 
 def test_glm_from_a_pipeline_to_single_rows_of_two_shards(checkpoint):
     """Four layers and the draft, of which one layer has no indexer."""
     model = checkpoint("glm_moe_dsa", mtp=True)
-    with pair(model, layout(pp=2), layout(tp=2, dcp=2, interleave=1), **mtp(), **ONE_GRAPH) as both:
+    # Only an eager step shows the draft's logits.
+    decode = layout(tp=2, dcp=2, interleave=1) | {"enforce_eager": True}
+    with pair(model, layout(pp=2), decode, **mtp()) as both:
         both.collective_rpc("longest_query")
         run = run_with_drafts(both, make_prompts(LENGTHS), prompt_logprobs=False)
         assert_drafts_match_reference(both, run)
@@ -63,9 +66,23 @@ def test_bf16_from_sharded_context_to_two_replicas(checkpoint):
 def test_eight_bit_rows_from_tensor_shards_to_split_context(checkpoint):
     """The main cache is int8 and the indexer's fp8."""
     formats = {"kv_cache_dtype": "int8", "attention_config": {"indexer_kv_dtype": "fp8"}}
-    prefill, decode = layout(tp=2), layout(pcp=2, dcp=2, interleave=128)
+    prefill = layout(tp=2) | {"additional_config": {"enable_dsa_cp": True}}
+    decode = layout(pcp=2, dcp=2, interleave=128)
     with pair(checkpoint(), prefill, decode, **formats, **ONE_GRAPH) as both:
         both.collective_rpc("longest_query")
         assert_matches_transformers(both, make_prompts(LENGTHS), prompt_logprobs=False)
         assert both.counter("handover_bytes") == POSITIONS * 3 * (656 + 2 * 132)
         assert_handed_over(both)
+
+
+def test_windows_and_an_fp8_draft_from_split_context_to_two_shards(checkpoint):
+    """Under DCP the decode keeps the rows before each window, and later prompts hit them."""
+    options = mtp(kv_cache_dtype="fp8") | {"additional_config": {"max_attention_window": 130}}
+    prefill, decode = layout(pcp=2), layout(tp=2, dcp=2, interleave=128)
+    with pair(checkpoint(mtp=True), prefill, decode, **options, **ONE_GRAPH) as both:
+        both.collective_rpc("longest_query")
+        prompts = make_prompts(LENGTHS)
+        assert_drafts_match_reference(both, run_with_drafts(both, prompts, prompt_logprobs=False))
+        assert_matches_transformers(both.decode, [prompts[-1][:258]], prompt_logprobs=False)
+        assert both.counter("prefix_cache_hits") == 256
+        assert_handed_over(both, 1 + DRAFT_STEPS)
