@@ -63,10 +63,15 @@ class Pair:
     def recording(self, ticket, tokens):
         return record(self.redeem(ticket, tokens))
 
+    def assert_no_block_is_held(self):
+        """This empties the prefix caches, which vLLM refuses while one is."""
+        for side in self.prefill, self.decode:
+            assert wait_for(side.reset_prefix_cache, 20)
+
     def forget(self):
         """Check that neither side holds a block, and leave NaN in every row."""
+        self.assert_no_block_is_held()
         for side in self.prefill, self.decode:
-            assert wait_for(side.reset_prefix_cache, 20), "blocks are still held"
             side.collective_rpc("poison_caches")
 
     def counter(self, name, **labels):

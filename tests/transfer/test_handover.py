@@ -1,7 +1,10 @@
 """One rank hands over to one rank: what moves, what is recomputed, and which tickets work."""
 
+import json
+
 import pytest
 from vllm import TokensPrompt
+from vllm.exceptions import VLLMValidationError
 
 from tests.e2e.drafts import assert_drafts_match_reference, draft_replays, run_with_drafts
 from tests.e2e.engines import DRAFT_STEPS, assert_matches_transformers, engine, judge, mtp, replays
@@ -101,6 +104,14 @@ def test_a_ticket_is_good_for_one_prompt_one_salt_and_one_use(both):
     assert judge(both, [record(both.redeem(ticket, PROMPT, cache_salt="a"))]).passed
     both.forget()
     assert_refused(both, "lease", ticket, PROMPT, cache_salt="a")
+
+
+@pytest.mark.parametrize(
+    "params", ["text", [1], {"a": json.loads("[" * 100 + "]" * 100)}], ids=["text", "list", "deep"]
+)
+def test_parameters_that_would_end_the_scheduler_never_reach_it(both, params):
+    with pytest.raises(VLLMValidationError, match="kv_transfer_params"):
+        both.redeem(params, PROMPT)
 
 
 def test_a_prefill_without_the_draft_is_refused(both, checkpoint):

@@ -22,7 +22,7 @@ def assert_handed_over(both, longest_query=1):
     assert max(both.collective_rpc("longest_query")) == [longest_query]
     assert both.counter("external_prefix_cache_hits") == POSITIONS
     assert replays(both) > 0 or config_of(both).model_config.enforce_eager
-    both.forget()
+    both.assert_no_block_is_held()
 
 
 def test_glm_from_a_pipeline_to_single_rows_of_two_shards(checkpoint):

@@ -23,4 +23,4 @@ def test_each_rank_reads_on_its_own_device_into_aligned_memory(checkpoint, monke
         assert both.collective_rpc("watched_reads") == [
             {"protocol": "ascend", "devices": [rank], "misaligned_bytes": 0} for rank in range(2)
         ]
-        both.forget()
+        both.assert_no_block_is_held()

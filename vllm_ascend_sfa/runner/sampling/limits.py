@@ -1,7 +1,9 @@
-"""Refuse sampling options that do not fit the sampler's fixed buffers.
+"""Refuse sampling options that do not fit the sampler's fixed buffers, or the engine's messages.
 
 vLLM checks these only in the worker, where the error stops the engine.
 """
+
+from collections.abc import ValuesView
 
 from vllm import envs
 from vllm.exceptions import VLLMValidationError
@@ -16,9 +18,12 @@ from vllm.v1.worker.gpu.sample.logit_bias import (
 _ROOM_FOR_EOS_TOKENS = 16
 # The runner adds the prompt's length to `max_tokens`, in int32. No context has 2**24 tokens.
 _MOST_NEW_TOKENS = 2**31 - 2**24
+# The scheduler pickles `extra_args` for its workers, which fails at fewer levels than JSON allows.
+_DEEPEST_EXTRA_ARGS = 32
 
 
 def check_sampling_limits(params: SamplingParams) -> None:
+    _check_extra_args(params.extra_args or {})
     # Stop tokens reach the device only so that min_tokens can mask them.
     masked_stops = params.all_stop_token_ids if params.min_tokens else None
     # vLLM checks the ids that it derives from `bad_words`, but a request may bring its own.
@@ -49,3 +54,24 @@ def check_sampling_limits(params: SamplingParams) -> None:
                     parameter=option,
                     value=number,
                 )
+
+
+def _check_extra_args(extra_args: dict[str, object]) -> None:
+    """They hold a request's `kv_transfer_params` and `vllm_xargs`, as the client wrote them."""
+    if not isinstance(extra_args.get("kv_transfer_params"), dict | None):
+        option = "kv_transfer_params"
+        raise VLLMValidationError(f"{option} must be an object.", parameter=option)
+    for option, value in extra_args.items():
+        level = [value]
+        for _ in range(_DEEPEST_EXTRA_ARGS):
+            groups = (each.values() if isinstance(each, dict) else each for each in level)
+            level = [
+                member
+                for group in groups
+                if isinstance(group, list | tuple | ValuesView)
+                for member in group
+            ]
+        if level:
+            raise VLLMValidationError(
+                f"{option} is nested more than {_DEEPEST_EXTRA_ARGS} deep.", parameter=option
+            )

@@ -50,10 +50,7 @@ class MooncakeConnectorV1(KVConnectorBase_V1, SupportsHMA):
             self._prefill = Prefill(self._vllm_config, port, ranks, self._recorder)
 
     def on_new_request(self, request: Request) -> None:
-        if not isinstance(params := request.kv_transfer_params, dict):
-            # `vllm_xargs` can put any value here, and vLLM's scheduler would end on it.
-            request.kv_transfer_params = None
-            return
+        params = request.kv_transfer_params or {}
         if params.get("do_remote_prefill"):
             self._decode.add(request)
         if params.get("do_remote_decode"):
