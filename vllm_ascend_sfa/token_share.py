@@ -86,9 +86,13 @@ class TokenShare:
         if on_device:
             on_host = np.stack((last + 1, rows, later), dtype=np.int32)
             query_ends, chosen, unseen = async_tensor_h2d(on_host, batch.key_lens.device)
+            is_run = len(rows) and (np.diff(rows) == 1).all()
+            key_lens, table = (
+                each[rows[0] : rows[-1] + 1] if is_run else each.index_select(0, chosen)
+                for each in (batch.key_lens, batch.block_table)
+            )
             # A piece lacks the keys of its request's later queries, so the mask stays causal.
-            key_lens = batch.key_lens.index_select(0, chosen).sub_(unseen)
-            batch = PagedBatch(query_ends, key_lens, batch.block_table.index_select(0, chosen))
+            batch = PagedBatch(query_ends, key_lens - unseen, table)
         lens = np.diff(last, prepend=-1)
         return Queries(batch, lens, whole.contexts[rows] - later, whole.rows[rows])
 

@@ -12,10 +12,10 @@ from vllm_ascend_sfa.cache.formats import INDEXER_WIDTH, LATENT_WIDTH, ROPE_WIDT
 from vllm_ascend_sfa.models import ModelSpec, model_dtype, model_spec
 from vllm_ascend_sfa.ops.limits import POWERS_OF_TWO
 from vllm_ascend_sfa.settings.formats import main_cache_format
-from vllm_ascend_sfa.settings.parsed import settings_of
+from vllm_ascend_sfa.settings.parsed import add_notice, settings_of
 
 # The experts may pool a step of this many tokens on all DP and PCP ranks, and need it whole then.
-MOST_POOLED_TOKENS = 64
+_MOST_POOLED_TOKENS = 64
 # An A3 reads about 1.2 TB/s from its memory, and sends about 120 GB/s.
 READS_FOR_ONE_SENT = 10
 # Gathering this few weights takes about as long as starting a collective does.
@@ -39,10 +39,10 @@ def splits_tokens(config: VllmConfig, tokens: int) -> bool:
 def least_split_step(config: VllmConfig) -> int | None:
     """By default a split must send fewer bytes. On request it need only be faster, by estimate."""
     asked, parallel = settings_of(config).enable_dsa_cp, config.parallel_config
-    if asked is False or parallel.tensor_parallel_size == 1 or why_never_split(config):
+    if asked is False or parallel.tensor_parallel_size == 1 or not _takes_all_heads(config):
         return None
     holders = parallel.data_parallel_size * parallel.prefill_context_parallel_size
-    least = 1 if holders == 1 else MOST_POOLED_TOKENS // holders + 1
+    least = 1 if holders == 1 else _MOST_POOLED_TOKENS // holders + 1
     if asked and sum(_attention_weights(model_spec(config))) <= _NEGLIGIBLE_WEIGHTS:
         return least
     weights, saved, fetched = _costs(config)
@@ -51,11 +51,13 @@ def least_split_step(config: VllmConfig) -> int | None:
     return max(least, int(weights / saved) + 1) if saved > 0 else None
 
 
-def why_never_split(config: VllmConfig) -> str | None:
-    heads = model_spec(config).heads
-    if heads not in POWERS_OF_TWO:
-        return f"the vendor's attention does not take {heads} heads on one rank"
-    return None
+def note_if_never_split(config: VllmConfig) -> None:
+    if settings_of(config).enable_dsa_cp and not _takes_all_heads(config):
+        add_notice(
+            config,
+            "enable_dsa_cp shares out only the indexer's queries: the vendor's attention does not "
+            f"take all {model_spec(config).heads} heads on one rank.",
+        )
 
 
 def largest_unsplit_step(config: VllmConfig) -> int:
@@ -65,6 +67,11 @@ def largest_unsplit_step(config: VllmConfig) -> int:
         return scheduler.max_num_batched_tokens
     decodes = scheduler.max_num_seqs * (1 + config.num_speculative_tokens)
     return min(max(least - 1, decodes), scheduler.max_num_batched_tokens)
+
+
+def _takes_all_heads(config: VllmConfig) -> bool:
+    """Then the operators that were chosen for a rank's heads serve for all heads too."""
+    return model_spec(config).heads in POWERS_OF_TWO
 
 
 def _attention_weights(model: ModelSpec) -> tuple[int, int]:

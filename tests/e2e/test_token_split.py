@@ -7,14 +7,14 @@ from vllm_ascend_sfa.tools.comparison.recording import make_prompts
 
 
 def test_four_ranks_share_token_counts_that_they_do_not_divide(checkpoint):
-    """Five tokens leave the last rank none. Three decodes pad the graph of four."""
+    """Five tokens leave the last rank none, and six that join three decodes are the fewer."""
     options = layout(tp=4, dcp=2) | mtp() | split()
     with engine(checkpoint(mtp=True), max_num_batched_tokens=199, **options) as llm:
         with assert_splits(llm) as steps:
             assert_matches_transformers(llm, make_prompts([5]))
             prompts = make_prompts([3, 101, 110, 331, 6])
             assert_drafts_match_reference(llm, run_with_drafts(llm, prompts))
-        assert {(5, False), (199, True)} <= {*steps}
+        assert {(5, False), (199, True), (18, True)} <= {*steps}
         assert min(draft_replays(llm)) > 0
 
 

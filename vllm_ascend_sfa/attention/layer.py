@@ -100,9 +100,7 @@ class AttentionLayer(CacheLayer[AscendSFAMetadata]):
 
         if step.prefill is None:
             if self._layout.dcp_size > 1:
-                return self._attend_in_shards(
-                    *gather_heads(self._ops, latent, rope), picks, step, reused
-                )
+                return self._attend_in_shards(latent, rope, picks, step, reused)
             attend = self._ops[self._attention]
             return attend(latent, rope, self.kv_cache, picks, step.batch, self._scale)
 
@@ -114,7 +112,7 @@ class AttentionLayer(CacheLayer[AscendSFAMetadata]):
             decodes.collect(self._attend_in_shards(*spread, step, reused), out)
         elif self._layout.dcp_size > 1 and step.num_decode_tokens:
             tokens = slice(step.num_decode_tokens)
-            query = gather_heads(self._ops, latent[tokens], rope[tokens])
+            query = latent[tokens], rope[tokens]
             self._attend_in_shards(*query, picks[tokens], step, reused, out[tokens])
         return out
 
@@ -127,8 +125,6 @@ class AttentionLayer(CacheLayer[AscendSFAMetadata]):
         reused: bool,
         out: torch.Tensor | None = None,
     ) -> torch.Tensor:
-        """From a query with the heads of the DCP group, the results for this rank's own."""
-
         def remembered(own_slots: Callable[[], torch.Tensor]) -> torch.Tensor:
             """Layers with one `step` have one block table."""
             if reused and self.window:
@@ -137,5 +133,6 @@ class AttentionLayer(CacheLayer[AscendSFAMetadata]):
 
         rank = get_dcp_group().rank_in_group
         shard = Shard(step.batch, rank, self._layout, self.num_heads, remembered)
-        message = self._ops[ATTEND_TO_SHARD](latent, rope, self.kv_cache, picks, shard, self._scale)
+        query = gather_heads(self._ops, latent, rope)
+        message = self._ops[ATTEND_TO_SHARD](*query, self.kv_cache, picks, shard, self._scale)
         return self._ops[MERGE_SHARDS](exchange(message), out)

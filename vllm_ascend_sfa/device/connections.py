@@ -36,6 +36,7 @@ def connect_collectives(group: dist.ProcessGroup, device: torch.device) -> None:
     dist.all_reduce(own, group=group)
     dist.all_gather_single(everyone, own, group=group)
     dist.all_to_all_single(torch.empty_like(everyone), everyone, group=group)
+    dist.broadcast(own, group=group, group_src=0)
 
 
 def connect_pipeline(

@@ -21,6 +21,7 @@ from vllm_ascend_sfa.operators import operators_for
 from vllm_ascend_sfa.settings.layers import layer_spec
 from vllm_ascend_sfa.settings.parsed import settings_of
 from vllm_ascend_sfa.token_share import TokenDealer, TokenShare
+from vllm_ascend_sfa.token_split import note_if_never_split
 
 # In the forward context while the residual holds only this rank's share of the tokens.
 _RESIDUAL_IS_SPLIT = "residual is split"
@@ -41,6 +42,7 @@ class DecoderLayer(DeepseekV2DecoderLayer):
 
         self._spec = layer_spec(vllm_config, self.layer_idx)
         self._dealer = TokenDealer(vllm_config)
+        note_if_never_split(vllm_config)
         self._stage_caches = vllm_config.compilation_config.static_forward_context
         self._next_cache = f"{prefix.rpartition('.')[0]}.{self.layer_idx + 1}.self_attn.attn"
         shared = getattr(self.mlp, "shared_experts", None)

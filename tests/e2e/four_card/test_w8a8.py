@@ -10,6 +10,7 @@ from tests.e2e.quantised import (
     assert_matches_dequantised,
     proposals_along,
 )
+from tests.e2e.token_split import assert_splits, split
 
 AS_UPSTREAM = {"quantization": "ascend", "dtype": "bfloat16"}
 
@@ -21,9 +22,12 @@ def w8a8(checkpoint, tmp_path):
 
 def test_dp2_tp2_dcp2_with_dsa_cp_both_int8_caches_and_mtp(w8a8):
     written = w8a8(mtp=True)
-    with engine(written.directory, **DP2_TP2_DCP2, **AS_UPSTREAM) as llm:
+    # Real prefills are large enough for the all-to-all, in which the shared expert is gathered.
+    options = DP2_TP2_DCP2 | split(expert_exchange="all_to_all")
+    with engine(written.directory, **options, **AS_UPSTREAM) as llm:
         llm.collective_rpc("record_drafts")
-        recordings = assert_matches_dequantised(llm, written)
+        with assert_splits(llm):
+            recordings = assert_matches_dequantised(llm, written)
         assert_drafts_match_dequantised(llm, written, proposals_along(llm, recordings))
 
 

@@ -52,7 +52,7 @@ def collectives_by_rank(monkeypatch):
 
 
 def test_every_rank_joins_each_kind_of_collective(collectives_by_rank):
-    expected = ["allreduce", "allgather_base", "alltoall_base"]
+    expected = ["allreduce", "allgather_base", "alltoall_base", "broadcast"]
     assert collectives_by_rank(connect_collectives, 1) == [expected] * 3
 
 
