@@ -39,7 +39,8 @@ class MeasuringWorker(AscendSFAWorker):
         runner, config = self.model_runner, self.vllm_config
         held = weight_bytes([runner.get_model(), runner.get_draft_model()])
         held += runner.kv_cache_config.kv_cache_tensors[0].size
-        layer = runner.get_model().model.layers[-1]
+        model = runner.get_model().model
+        layer = model.layers[model.end_layer - 1]
         layer.mlp.experts.ways_taken.clear()
         rows, step = [], self._largest_prefill()
         hook = layer.input_layernorm.register_forward_pre_hook(lambda _, x: rows.append(len(x[0])))

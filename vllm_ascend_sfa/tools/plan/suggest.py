@@ -78,12 +78,12 @@ def _flags(layout: Layout, given: Mapping[str, int], cards: int) -> list[str]:
     return flags
 
 
-def _cost(plan: Plan) -> tuple[bool, int, int]:
+def _cost(plan: Plan) -> tuple[int, int, int]:
     """Layouts that are not known to fit come last, in order of memory.
 
     The mix of prefills and decodes is unknown. In a product, halving either counts the same.
     """
+    if not plan.fits:
+        return 1, plan.fits is False, plan.least_memory
     tokens = (plan.capacity or 0) * plan.config.parallel_config.data_parallel_size
-    if plan.fits:
-        return False, plan.prefill.cost * plan.decode.cost, -tokens
-    return True, -tokens, plan.least_memory
+    return 0, plan.prefill.cost * plan.decode.cost, -tokens

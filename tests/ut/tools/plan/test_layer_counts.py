@@ -1,4 +1,4 @@
-"""The counts, in layouts simple enough to work out by hand."""
+"""Counts and sizes, in layouts simple enough to work out by hand."""
 
 import pytest
 
@@ -45,6 +45,11 @@ def test_a_decode_reads_only_the_experts_that_it_picks(plan):
     one, many = (plan(f"--max-num-seqs {requests}").decode for requests in (1, 1024))
     unpicked = many.weight_bytes_read * many.tokens - one.weight_bytes_read
     assert unpicked == pytest.approx((EXPERTS - TOP_K) * 3 * HIDDEN * EXPERT_WIDTH, rel=0.01)
+
+
+def test_the_graphs_have_room_for_every_token_to_pick_one_ranks_experts(plan):
+    profile = plan("-dp 32").profile
+    assert profile.graphs - profile.workspace >= 32 * 32 * TOP_K * (ROUNDED_ROW + ROW)
 
 
 def test_the_allowance_and_the_note_follow_hccl_buffsize(plan, monkeypatch):
