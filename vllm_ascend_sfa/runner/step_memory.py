@@ -73,9 +73,12 @@ class LayerStep:
 
 
 def largest_steps(config: VllmConfig, chip: str) -> list[LayerStep]:
-    """A smaller step that is not split by token may need more than the largest one."""
-    most = ExchangeSizes.of(config, chip).largest_step
-    sizes = {(most, splits_tokens(config, most)), (min(largest_unsplit_step(config), most), False)}
+    """A smaller step that is not split by token may need more than the largest one.
+
+    PCP ranks divide only the prefills of a batch, and the memory profile gives each all of it.
+    """
+    most = config.scheduler_config.max_num_batched_tokens
+    sizes = {(most, splits_tokens(config, most)), (largest_unsplit_step(config), False)}
     return [step for tokens, split in sizes for step in layer_steps(config, chip, tokens, split)]
 
 
