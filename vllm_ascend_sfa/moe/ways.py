@@ -23,6 +23,7 @@ _MOST_GATHERED_FOR_DISPATCH = 128
 _MOST_GATHERED_FOR_ALL_TO_ALL = 2048
 # What a round of the all-to-all may bring to a rank, over the mean load of the largest step.
 _ROUND_HEADROOM = 1.25
+_NEARLY = 1.25  # one step is nearly as small as another up to this many times its tokens
 
 
 class Way(Enum):
@@ -96,10 +97,18 @@ def choose_way(sizes: ExchangeSizes, tokens: int) -> Way:
         return Way.POOLED
     if can_dispatch and everyones > _MOST_GATHERED_FOR_DISPATCH:
         return Way.DISPATCHED
-    # Among fewer ranks, nearly every token has an expert on each.
-    if can_wait and 2 * sizes.ranks > sizes.top_k and everyones > _MOST_GATHERED_FOR_ALL_TO_ALL:
+    if can_wait and everyones > _MOST_GATHERED_FOR_ALL_TO_ALL and _all_to_all_pays(sizes):
         return Way.ALL_TO_ALL
     return Way.GATHERED
+
+
+def _all_to_all_pays(sizes: ExchangeSizes) -> bool:
+    """Its communicator takes a buffer from the caches."""
+    if 2 * sizes.ranks <= sizes.top_k:  # nearly every token has an expert on each rank
+        return False
+    # An engine that only decodes has no step much larger than one that its graphs gather anyway.
+    graphs_gather = sizes.share(sizes.largest_graph) > sizes.most_dispatched
+    return not graphs_gather or sizes.largest_step > _NEARLY * sizes.largest_graph
 
 
 def uses_ep_group(config: VllmConfig, chip: str | None) -> bool:

@@ -42,6 +42,8 @@ GLM_DP32 = ExchangeSizes(
         ({}, 64, Way.DISPATCHED),
         ({}, 128, Way.GATHERED),
         ({}, 129, Way.ALL_TO_ALL),
+        ({"largest_step": 130}, 130, Way.GATHERED),
+        ({"largest_step": 130, "most_dispatched": 128}, 130, Way.ALL_TO_ALL),
         ({"tp": 4, "holders": 8}, 8, Way.POOLED),
         ({"tp": 4, "holders": 8}, 256, Way.DISPATCHED),
         ({"tp": 4, "holders": 8}, 257, Way.ALL_TO_ALL),
