@@ -90,6 +90,7 @@ def test_probes_ignore_and_keep_torchs_global_state():
         ("sparse_attention", "sparse_flash_attention", lambda r: r[0][0].fill_(torch.nan), "nan"),
         ("select_topk", "lightning_indexer", lambda r: r[0][0].floor_divide_(2), "token 0 lacks"),
         ("select_topk_c8", "quant_lightning_indexer", lambda r: r[0, 0, 0].fill_(-1), "a gap"),
+        ("dense_attention", "fused_infer_attention_score", lambda r: r[0][16:].zero_(), "is off"),
         ("rope", "rotary_mul", lambda r: r.neg_(), "is off"),
         ("rope", "interleave_rope", lambda r: r.neg_(), "is off"),
         ("write_rows", "scatter_nd_update_", lambda r: r[1].zero_(), "is off"),

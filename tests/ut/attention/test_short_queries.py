@@ -1,5 +1,7 @@
 """Queries that see no more than top-k keys: no scores, all picks, and dense attention."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 from hypothesis import given
@@ -11,6 +13,7 @@ from tests.ut.ranks import INDEXER, Rank, bind_poisoned_cache
 from tests.ut.steps import OPS, Products, Step, randn, run_indexer, seeded
 from vllm_ascend_sfa.indexer.layer import IndexerLayer
 from vllm_ascend_sfa.ops.cache_write import write_indexer
+from vllm_ascend_sfa.ops.dense import repays
 from vllm_ascend_sfa.settings.layers import layer_spec
 
 TOP_K, HEADS = 96, 4
@@ -127,6 +130,12 @@ def test_the_narrowest_window_of_any_layer_limits_both(make_config):
     attention, indexer = Rank(config, len(step.table[0])).build(step)
     assert dense_tokens(attention.prefill) == [(0, 40)]
     assert indexer.scored.tokens == slice(40, 100)
+
+
+def test_without_the_vendors_dense_operator_its_sparse_one_serves():
+    on_card = {"sparse_attention_c8": "ascend", "dense_attention": "ascend"}
+    assert repays(OPS) and repays(SimpleNamespace(sources=on_card))
+    assert not repays(SimpleNamespace(sources=on_card | {"dense_attention": "portable"}))
 
 
 def test_many_heads_are_attended_to_in_parts(make_config):
