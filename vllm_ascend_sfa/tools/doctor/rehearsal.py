@@ -164,6 +164,7 @@ class Rehearsal:
         for scores in listed.values():
             yield "prompt logprobs of listed tokens", scores
 
+        yield from self._count_drafts(batch)
         yield from self._update_requests(batch, output)
         if self._drafter is not None:
             # The next step has drafts that were sampled and drafts that were chosen, in turn.
@@ -183,6 +184,12 @@ class Rehearsal:
             speculator=drafter and SimpleNamespace(draft_logits=drafter.sampled_from),
         )
         return GPUModelRunner.sample(runner, batch.input_ids, batch, grammar)[0]
+
+    def _count_drafts(self, batch: InputBatch) -> Results:
+        runner = _part_of(GPUModelRunner, speculator=self._drafter, req_states=self._states)
+        for counts in GPUModelRunner._get_num_drafted_and_verified(runner, batch):
+            if counts is not None:
+                yield "counts of drafts", counts
 
     def _prepare_inputs(self, requests: list[str]) -> InputBatch:
         """The runner's own method, given as much of a runner and a scheduler as it reads."""
