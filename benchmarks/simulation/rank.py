@@ -84,7 +84,7 @@ class Rank:
             prompts = [[0] * PREFIX + [token] * (load.tokens // load.prompts) for token in own]
             self._prefill(prompts, load.tokens, load.routing)
         else:
-            with Operators(load.routing):
+            with Operators(load.routing):  # the capture is the last pass, after its warm-up
                 self._worker.model_runner.capture_model()
         return tally.counted
 
@@ -152,7 +152,7 @@ def count(name: str, folder: Path) -> None:
 def main() -> None:
     folder, *names = sys.argv[1:]
     # Imported once here, and then shared by every layout.
-    importlib.import_module("vllm.model_executor.models.deepseek_mtp")
+    importlib.import_module("vllm.model_executor.models.deepseek_v2")
     for name in names:
         in_a_child(count, name, Path(folder, name))
 
