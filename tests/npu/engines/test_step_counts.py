@@ -37,3 +37,8 @@ def test_a_step_has_the_counts_on_record(traced, case, sampling):
 def test_the_host_waits_for_nothing_but_sampled_tokens(traced):
     assert {row["waits"] for row in traced.values()} == {0}
     assert {traced[case, "greedy"]["mixed_waits"] for case in CASES} == {0}
+
+
+@pytest.mark.parametrize(("case", "most"), [("plain", 176), ("dcp_mtp", 354)])
+def test_a_mixed_step_stays_within_its_budget_of_launches(traced, case, most):
+    assert traced[case, "greedy"]["mixed_eager"] <= most
