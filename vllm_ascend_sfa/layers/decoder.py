@@ -7,7 +7,11 @@ from torch import Tensor, nn
 from vllm.config import VllmConfig
 from vllm.distributed.parallel_state import get_tp_group
 from vllm.forward_context import get_forward_context, is_forward_context_available
-from vllm.model_executor.models.deepseek_v2 import DeepseekV2DecoderLayer, DeepseekV2MoE
+from vllm.model_executor.models.deepseek_v2 import (
+    DeepseekV2DecoderLayer,
+    DeepseekV2MLP,
+    DeepseekV2MoE,
+)
 
 from vllm_ascend_sfa.device import current_device
 from vllm_ascend_sfa.layers.mla import SparseMLA
@@ -139,7 +143,7 @@ class DecoderLayer(DeepseekV2DecoderLayer):
         if moe is not None:
             shared = self._whole_shared or (lambda x, rows: None)
             return moe.on_share(x, share.tokens, shared, aside=False), residual
-        tp, mlp = get_tp_group(), self.mlp
+        tp, mlp = get_tp_group(), cast(DeepseekV2MLP, self.mlp)
         inner = mlp.act_fn(mlp.gate_up_proj(tp.all_gather(x, dim=0))[0])
         x = tp.reduce_scatter(partial_sums(mlp.down_proj, inner), dim=0)
         return x.mul_(factor) if shrinks else x, residual
