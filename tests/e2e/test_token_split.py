@@ -41,8 +41,8 @@ def test_pcp_ranks_split_their_parts_and_send_them_to_the_experts(checkpoint):
 
 def test_in_fp16_the_split_residual_is_scaled_as_the_whole_one(checkpoint):
     """Decodes are not split, and read the cache rows that split steps have stored."""
-    with engine(
-        checkpoint(), dtype="float16", enforce_eager=True, **layout(tp=2), **split()
-    ) as llm:
-        with assert_splits(llm):
-            assert_matches_transformers(llm, make_prompts([7, 150]))
+    with (
+        engine(checkpoint(), dtype="float16", enforce_eager=True, **layout(tp=2), **split()) as llm,
+        assert_splits(llm),
+    ):
+        assert_matches_transformers(llm, make_prompts([7, 150]))
