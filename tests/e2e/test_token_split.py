@@ -7,14 +7,14 @@ from vllm_ascend_sfa.tools.comparison.recording import make_prompts
 
 
 def test_four_ranks_share_token_counts_that_they_do_not_divide(checkpoint):
-    """Five tokens leave the last rank none. Three decodes pad the graph of four."""
+    """Five tokens leave the last rank none, and six that join three decodes are the fewer."""
     options = layout(tp=4, dcp=2) | mtp() | split()
     with engine(checkpoint(mtp=True), max_num_batched_tokens=199, **options) as llm:
         with assert_splits(llm) as steps:
             assert_matches_transformers(llm, make_prompts([5]))
             prompts = make_prompts([3, 101, 110, 331, 6])
             assert_drafts_match_reference(llm, run_with_drafts(llm, prompts))
-        assert {(5, False), (199, True)} <= {*steps}
+        assert {(5, False), (199, True), (18, True)} <= {*steps}
         assert min(draft_replays(llm)) > 0
 
 
@@ -37,3 +37,12 @@ def test_pcp_ranks_split_their_parts_and_send_them_to_the_experts(checkpoint):
         with assert_splits(llm) as steps:
             assert_matches_transformers(llm, make_prompts([3, 101, 331, 530]))
         assert any(with_decodes for _, with_decodes in steps)
+
+
+def test_in_fp16_the_split_residual_is_scaled_as_the_whole_one(checkpoint):
+    """Decodes are not split, and read the cache rows that split steps have stored."""
+    with (
+        engine(checkpoint(), dtype="float16", enforce_eager=True, **layout(tp=2), **split()) as llm,
+        assert_splits(llm),
+    ):
+        assert_matches_transformers(llm, make_prompts([7, 150]))

@@ -7,7 +7,11 @@ from torch import Tensor, nn
 from vllm.config import VllmConfig
 from vllm.distributed.parallel_state import get_tp_group
 from vllm.forward_context import get_forward_context, is_forward_context_available
-from vllm.model_executor.models.deepseek_v2 import DeepseekV2DecoderLayer, DeepseekV2MoE
+from vllm.model_executor.models.deepseek_v2 import (
+    DeepseekV2DecoderLayer,
+    DeepseekV2MLP,
+    DeepseekV2MoE,
+)
 
 from vllm_ascend_sfa.device import current_device
 from vllm_ascend_sfa.layers.mla import SparseMLA
@@ -21,6 +25,7 @@ from vllm_ascend_sfa.operators import operators_for
 from vllm_ascend_sfa.settings.layers import layer_spec
 from vllm_ascend_sfa.settings.parsed import settings_of
 from vllm_ascend_sfa.token_share import TokenDealer, TokenShare
+from vllm_ascend_sfa.token_split import note_if_never_split
 
 # In the forward context while the residual holds only this rank's share of the tokens.
 _RESIDUAL_IS_SPLIT = "residual is split"
@@ -41,6 +46,7 @@ class DecoderLayer(DeepseekV2DecoderLayer):
 
         self._spec = layer_spec(vllm_config, self.layer_idx)
         self._dealer = TokenDealer(vllm_config)
+        note_if_never_split(vllm_config)
         self._stage_caches = vllm_config.compilation_config.static_forward_context
         self._next_cache = f"{prefix.rpartition('.')[0]}.{self.layer_idx + 1}.self_attn.attn"
         shared = getattr(self.mlp, "shared_experts", None)
@@ -137,7 +143,7 @@ class DecoderLayer(DeepseekV2DecoderLayer):
         if moe is not None:
             shared = self._whole_shared or (lambda x, rows: None)
             return moe.on_share(x, share.tokens, shared, aside=False), residual
-        tp, mlp = get_tp_group(), self.mlp
+        tp, mlp = get_tp_group(), cast(DeepseekV2MLP, self.mlp)
         inner = mlp.act_fn(mlp.gate_up_proj(tp.all_gather(x, dim=0))[0])
         x = tp.reduce_scatter(partial_sums(mlp.down_proj, inner), dim=0)
         return x.mul_(factor) if shrinks else x, residual
