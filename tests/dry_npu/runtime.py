@@ -15,6 +15,7 @@ for name, result, *parameters in (
     ("dry_count", c_uint64, c_size_t),
     ("dry_fail", c_int, c_char_p),
     ("dry_forget_verdicts", None),
+    ("dry_leave_table", None, c_void_p),
     ("dry_note", None, c_char_p),
     ("dry_progress", c_uint64, c_ssize_t, c_ssize_t),
     ("dry_set_hook", None, Hook),

@@ -150,6 +150,8 @@ class Shadow(TorchDispatchMode):
             for each in (*fresh.values(), *changed):
                 if each.is_npu and runtime.dry_wrote(each.data_ptr(), span_bytes(each)):
                     raise CardError(runtime.aclGetRecentErrMsg().decode())
+            if _moves_rows_aside(operator):
+                runtime.dry_leave_table(args[0].data_ptr())
         if self.drops_launches:
             for each in filter(on_npu, fresh.values()):
                 garbage_filler(each)()
@@ -238,3 +240,13 @@ def _read(operator, args, kwargs, device):
     if isinstance(answer, tuple):
         return tuple(each.contiguous().to(device) for each in answer)
     return answer.contiguous().to(device) if isinstance(answer, Tensor) else answer
+
+
+def _moves_rows_aside(operator) -> bool:
+    """Other rows of its table stay free for other streams, and operands do not say which they use.
+
+    So it must follow all earlier work on the table, but later work need not follow it.
+    """
+    if operator._opname not in ("index_select", "index_copy_") or graphs.is_recording:
+        return False
+    return torch.npu.current_stream() != torch.npu.default_stream()

@@ -6,6 +6,7 @@ from collections import Counter
 from unittest.mock import patch
 
 import torch
+from vllm.distributed.kv_transfer import get_kv_transfer_group
 from vllm.distributed.parallel_state import get_dp_group, get_ep_group, get_tp_group
 from vllm.forward_context import get_forward_context
 
@@ -39,6 +40,10 @@ class WorkerProbes(LaunchProbes):
         for layer in self.model_runner.cache_layers(CacheLayer):
             for pages in layer.pages():
                 pages[1:].view(torch.uint8).fill_(_POISON)
+
+    def pending_offloads(self):
+        worker = get_kv_transfer_group().connector_worker
+        return len(worker._unsubmitted_store_jobs) + len(worker.worker._jobs)
 
     def null_page_is_zero(self):
         layers = self.model_runner.cache_layers(CacheLayer)

@@ -20,6 +20,7 @@ from vllm_ascend_sfa.runner.step_memory import (
     layer_steps,
     peak_bytes,
 )
+from vllm_ascend_sfa.settings import offload
 
 # Verification widens the sampled drafts' logits to fp32, and takes their log-softmax.
 _LIVE_DRAFT_LOGITS = 2
@@ -153,7 +154,8 @@ def complete_profile(
     if captured := config.compilation_config.max_cudagraph_capture_size:
         graphs = max(captured_step, activations * captured // most_tokens)
         graphs += tiles + attention.dcp_workspace_bytes(0, captured)
-    return MemoryProfile(spare, max(activations, sampling), tiles + exchanges, graphs)
+    workspace = tiles + exchanges + offload.buffer_bytes(config)
+    return MemoryProfile(spare, max(activations, sampling), workspace, graphs)
 
 
 def cache_memory(config: VllmConfig, profile: MemoryProfile) -> int:

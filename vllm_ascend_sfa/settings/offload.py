@@ -11,6 +11,8 @@ from vllm_ascend_sfa.errors import ConfigurationError
 from vllm_ascend_sfa.settings.classes import unsupported
 
 CONNECTOR, MODULE = "OffloadingConnector", "vllm_ascend_sfa.transfer.offload"
+# On the device, for each direction. It holds 3 blocks of DeepSeek-V3.2's main cache in bf16.
+BUFFER_BYTES = 32 * 2**20
 _SIZE_FLAG = "--kv-offloading-size"
 _SPEC = "CPUOffloadingSpec"
 
@@ -62,6 +64,9 @@ def check_keys(keys: Mapping[str, Any], config: VllmConfig) -> None:
         first = error.errors()[0]
         option = _option(str(first["loc"][0]))
         raise ConfigurationError(option, first["msg"].lower(), "Correct it") from None
+    if isinstance(keys["cpu_bytes_to_use"], str) and not keys["cpu_bytes_to_use"].isdigit():
+        cause = "vLLM reads only whole numbers from text"
+        raise ConfigurationError(_option("cpu_bytes_to_use"), cause, "Leave out the quotes")
     block = config.cache_config.block_size * config.parallel_config.decode_context_parallel_size
     if parsed.block_size and (parsed.block_size % block or parsed.blocks_per_chunk):
         raise ConfigurationError(
@@ -69,6 +74,21 @@ def check_keys(keys: Mapping[str, Any], config: VllmConfig) -> None:
             f"it must be a multiple of {block} positions, and excludes blocks_per_chunk",
             "Give only blocks_per_chunk",
         )
+
+
+def check_room(chunks: int, chunk_bytes: int) -> None:
+    if not chunks:
+        raise ConfigurationError(
+            _SIZE_FLAG,
+            f"the least that can be offloaded takes {chunk_bytes / 2**30:.3g} GiB over all ranks",
+            "Raise it, or cpu_bytes_to_use",
+        )
+
+
+def buffer_bytes(config: VllmConfig) -> int:
+    """What offload takes of a rank's device memory."""
+    transfer = config.kv_transfer_config
+    return 2 * BUFFER_BYTES if transfer and transfer.has_connector(CONNECTOR) else 0
 
 
 def _option(key: str) -> str:

@@ -128,6 +128,13 @@ int dry_wrote(void* memory, size_t bytes) {
   const Lock lock(mutex);
   return last_work ? use(writing(memory, bytes)) : 0;
 }
+// The last launch has touched only some rows of the table that starts here.
+void dry_leave_table(void* table) {
+  const Lock lock(mutex);
+  auto& uses = queues[last_stream].unsettled;
+  const auto is_of_table = [&](const Use& each) { return each.work == last_work && each.access.begin == uintptr_t(table); };
+  uses.erase(std::remove_if(uses.begin(), uses.end(), is_of_table), uses.end());
+}
 uint64_t dry_progress(Stream observer, Stream stream) {
   const Lock lock(mutex);
   return std::max(queues[observer].clock[stream], host[stream]);

@@ -45,6 +45,8 @@ def as_json(plan: Plan) -> dict[str, object]:
     return ranked_as_json(plan) | {
         "max_model_len": plan.config.model_config.max_model_len,
         "longest_context": plan.longest_context,
+        "handover_bytes_per_rank": plan.handover_bytes,
+        "offload": plan.offload and plan.offload._asdict(),
         "error": plan.shortage,
         "translated": list(settings.translated),
         "ignored": list(settings.ignored),
@@ -64,6 +66,13 @@ def as_text(plan: Plan) -> str:
         sizes.append(("capacity", describe_capacity(config, plan.capacity)))
     if plan.longest_context is not None:
         sizes.append(("longest context", f"{plan.longest_context:,} tokens"))
+    if plan.handover_bytes:
+        sizes.append(
+            ("hand-over", f"{_gib(plan.handover_bytes)} to a rank, for {_one_request(plan)}")
+        )
+    if plan.offload:
+        tokens, size = plan.offload
+        sizes.append(("offload", f"{tokens:,} tokens, in {_gib(size)} of the host's for each rank"))
     rows = table_rows(config, str(plan.card or "not given (see --card)"), plan.caches, sizes)
     if plan.fits is not None:
         rows.append(("result", "FITS" if plan.fits else "DOES NOT FIT"))

@@ -34,6 +34,7 @@ from vllm_ascend_sfa.tools.plan.estimates import allowance, buffer_bytes, estima
 from vllm_ascend_sfa.tools.plan.late_checks import check_scheduler, check_workers
 from vllm_ascend_sfa.tools.plan.serve_line import engine_config
 from vllm_ascend_sfa.tools.plan.stages import Stage, build_stages
+from vllm_ascend_sfa.tools.plan.transfers import handover_bytes, offload
 
 # It sets the most aside for dispatching tokens.
 _CHIP_OF_UNNAMED_CARDS = "A3"
@@ -65,6 +66,8 @@ class Plan:
     ) -> None:
         self.arguments, self.config, self.card, self._stages = arguments, config, card, stages
         self.caches = [summarise_caches(stage.caches) for stage in stages]
+        self.handover_bytes = handover_bytes(config, self.caches)
+        self.offload = offload(config, self.caches)
         self._chip = (card and card.chip) or _CHIP_OF_UNNAMED_CARDS
         self._peaks = estimate_peaks(config, self._chip)
         self.allowance = allowance(config, self._chip, self._peaks)
