@@ -25,7 +25,8 @@ export VLLM_HOST_IP := 127.0.0.1
 export GLOO_SOCKET_IFNAME := lo
 export VLLM_NO_USAGE_STATS := 1
 
-.PHONY: demo demo-npu test test-quick test-ut test-kernels test-npu test-npu-engines test-npu-unit
+.PHONY: demo demo-npu demo-pd test test-quick test-ut test-kernels
+.PHONY: test-npu test-npu-engines test-npu-unit test-npu-transfer
 .PHONY: test-e2e test-engines test-servers test-transfer quick-engines test-install matrix soak lint bench install
 
 demo: install
@@ -35,9 +36,12 @@ demo-npu: install
 	@echo "This is the dry NPU, not a card: the CPU computes the values, and sets the speed."
 	$(DRY_NPU) --strict python examples/demo.py --npu
 
+demo-pd: install
+	$(ISOLATED) "$(BIN)/python" examples/demo_pd.py
+
 test: install
-	$(MAKE) $(IN_TWO_LANES) test-npu-engines test-engines test-servers test-transfer test-kernels \
-		test-npu-unit test-ut
+	$(MAKE) $(IN_TWO_LANES) test-npu-engines test-engines test-transfer test-servers test-kernels \
+		test-npu-unit test-npu-transfer test-ut
 
 test-quick: install
 	$(MAKE) $(IN_TWO_LANES) quick-engines test-ut
@@ -53,14 +57,17 @@ test-ut: install
 test-kernels: install
 	$(PYTEST) tests/kernels
 
-# A process that has used an NPU cannot fork engines, so these are two runs.
-test-npu: test-npu-engines test-npu-unit
+# A process that has used an NPU cannot fork engines, so these are separate runs.
+test-npu: test-npu-engines test-npu-unit test-npu-transfer
 
 test-npu-engines: install
 	$(NPU_PYTEST) tests/npu/engines
 
 test-npu-unit: install
 	$(NPU_PYTEST) tests/npu/unit
+
+test-npu-transfer: install
+	$(ISOLATED) env $(NPU_PYTEST) -ra tests/npu/transfer
 
 test-e2e: install
 	$(PYTEST) tests/e2e
@@ -79,6 +86,7 @@ matrix: install
 
 soak: install
 	"$(BIN)/python" -m tests.soak.run
+	$(ISOLATED) "$(BIN)/python" -m tests.soak.pairs
 
 test-install: install
 	"$(BIN)/python" -m tests.install.run

@@ -9,6 +9,7 @@ import torch
 
 from vllm_ascend_sfa.device import current_device
 from vllm_ascend_sfa.layers.mla import SparseMLA
+from vllm_ascend_sfa.transfer.planes import cache_planes
 
 
 class BenchmarkProbes:
@@ -50,6 +51,10 @@ class BenchmarkProbes:
 
     def peak_memory(self) -> int:
         return self._peak
+
+    def plane_widths(self) -> dict[str, int]:
+        planes = cache_planes(self.vllm_config, self.model_runner.kv_cache_config)
+        return {plane.name: plane.row_bytes for plane in planes}
 
     def indexer_seconds(self) -> float:
         return self._seconds

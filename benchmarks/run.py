@@ -13,9 +13,9 @@ from benchmarks.pages import PERFORMANCE, ROOT, write_section
 RATIOS = "whole_requests", "operators", "engines"
 
 
-def output_of(name: str, *flags: str) -> list[str]:
+def output_of(name: str, *flags: str, under: tuple[Path, ...] = ()) -> list[str]:
     print(f"Running benchmarks/{name}.py", flush=True)
-    command = [sys.executable, str(ROOT / "benchmarks" / f"{name}.py"), *flags]
+    command = [*under, sys.executable, str(ROOT / "benchmarks" / f"{name}.py"), *flags]
     text = subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
     print(text, flush=True)
     return text.splitlines()
@@ -29,6 +29,7 @@ def main() -> None:
     ratios = f"{measure.table(figures)}\n\nMachine: {measure.machine()}."
     write_section(PERFORMANCE, "ratios", ratios)
     write_section(PERFORMANCE, "serving", "\n".join(output_of("serving")))
+    output_of("handover", "--write", under=(ROOT / "tests/transfer/isolated",))
 
 
 if __name__ == "__main__":

@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import signal
 import socket
 import sys
 import time
@@ -16,6 +17,7 @@ from tests import dry_npu
 from vllm_ascend_sfa.tools.processes import process_group
 
 ROOT = Path(__file__).parents[1]
+LOOPBACK = "127.0.0.1"
 START_SECONDS = 300
 END_SECONDS = 60
 # An answer that takes longer counts as a hang.
@@ -31,8 +33,8 @@ def wait_for(condition, seconds):
 
 
 class Server:
-    def __init__(self, leader, port, log):
-        self.leader, self.port, self._log = leader, port, log
+    def __init__(self, leader, port, log, host=LOOPBACK):
+        self.leader, self.host, self.port, self._log = leader, host, port, log
 
     @property
     def log(self):
@@ -60,14 +62,25 @@ class Server:
         ended = wait_for(lambda: not self.processes(), END_SECONDS)
         assert ended, f"{self.processes()}\n{self.log[-5000:]}"
 
+    def kill(self):
+        """Every process at once, with no chance to clean up."""
+        os.killpg(self.leader.pid, signal.SIGKILL)
+        self.leader.wait()
+        self.assert_ends()
+
     @contextmanager
-    def _response(self, path, body):
-        with closing(HTTPConnection("127.0.0.1", self.port, timeout=ANSWER_SECONDS)) as connection:
+    def sent(self, path, body):
+        """The connection of a request whose reply is not read yet. Leaving hangs up."""
+        with closing(HTTPConnection(self.host, self.port, timeout=ANSWER_SECONDS)) as connection:
             content = body if isinstance(body, bytes | None) else json.dumps(body)
             method = "GET" if body is None else "POST"
             connection.request(method, path, content, {"Content-Type": "application/json"})
-            with connection.getresponse() as response:
-                yield response
+            yield connection
+
+    @contextmanager
+    def _response(self, path, body):
+        with self.sent(path, body) as connection, connection.getresponse() as response:
+            yield response
 
     def request(self, path, body=None):
         """(status, text). A body, as bytes or as data for JSON, makes it a POST."""
@@ -104,8 +117,10 @@ class Server:
         """Each rank's result. vLLM turns all but lists and dicts into strings."""
         return self.post("/collective_rpc", {"method": method})["results"]
 
-    def metric(self, name):
-        values = re.findall(rf"^vllm:{name}{{.*}} (\S+)$", self.request("/metrics")[1], re.M)
+    def metric(self, name, label=""):
+        """The sum of the samples, or of those with a label such as `cause="read"`."""
+        pattern = rf"^vllm:{name}{{.*{label}.*}} (\S+)$"
+        values = re.findall(pattern, self.request("/metrics")[1], re.M)
         assert values, f"vLLM reports no {name}"
         return sum(map(float, values))
 
@@ -129,15 +144,18 @@ def as_flags(engine_args):
     return flags
 
 
+def free_port():
+    with socket.create_server((LOOPBACK, 0)) as probe:
+        return probe.getsockname()[1]
+
+
 @contextmanager
-def launch(command, log, environment=None):
+def launch(command, log, environment=None, host=LOOPBACK, port=None):
     """A server that is starting. `command` ends in the arguments of `vllm serve`."""
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
-    command = [*map(str, command), "--host=127.0.0.1", f"--port={port}"]
+    port = port or free_port()
+    command = [*map(str, command), f"--host={host}", f"--port={port}"]
     with process_group(command, log, environment) as leader:
-        yield Server(leader, port, log)
+        yield Server(leader, port, log, host)
 
 
 def quick_start():
@@ -148,11 +166,15 @@ def quick_start():
     return forking if dry_npu.is_active() or why_no_npu() else {}
 
 
-def serve(model, log, engine_args, quick=True, environment=()):
-    """A server from this environment, which can import the tests' probes and be asked for them."""
+def serve(model, log, engine_args, quick=True, environment=(), under=(), **address):
+    """A server from this environment, which can import the tests' probes and be asked for them.
+
+    `under` is a command that runs it, such as `nsenter`.
+    """
     path = os.pathsep.join(filter(None, [str(ROOT), os.getenv("PYTHONPATH")]))
     environment = {"PYTHONPATH": path, "VLLM_SERVER_DEV_MODE": "1", **dict(environment)}
     program = [Path(sys.executable).with_name("vllm")]
     if quick and (forking := quick_start()):
         program, environment = [sys.executable, "-m", "tests.frugal"], environment | forking
-    return launch([*program, "serve", model, *as_flags(engine_args)], log, environment)
+    command = [*under, *program, "serve", model, *as_flags(engine_args)]
+    return launch(command, log, environment, **address)
