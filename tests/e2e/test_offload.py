@@ -67,9 +67,3 @@ def test_blocks_are_stored_before_other_requests_take_them(pipeline):
     before = counter("external_prefix_cache_hits")
     assert_matches_transformers(pipeline, prompts[:2], **CACHED)
     assert counter("external_prefix_cache_hits") - before >= 320
-
-
-def test_parameters_that_are_not_an_object_end_nothing(pipeline):
-    sampling = SamplingParams(max_tokens=2, ignore_eos=True, extra_args={"kv_transfer_params": "x"})
-    (output,) = pipeline.generate([TokensPrompt(prompt_token_ids=[5, 6])], sampling)
-    assert len(output.outputs[0].token_ids) == 2

@@ -16,6 +16,8 @@ from vllm_ascend_sfa.settings.declared_cache import settle_cache_dtype
 from vllm_ascend_sfa.settings.json_files import read_object
 from vllm_ascend_sfa.settings.model import read_model_config
 
+_POOL = "vllm.distributed.kv_transfer.kv_connector.v1.mooncake_store"
+
 # Made where flags are parsed. The others are made only in workers.
 OPTION_REPLACEMENTS = {
     # vLLM follows only ModelOpt's declaration here, and later rewrites "bfloat16" into "auto".
@@ -82,6 +84,8 @@ def replacements(device: Device) -> Mapping[str, object]:
     from vllm_ascend_sfa.layers.decoder import DecoderLayer
     from vllm_ascend_sfa.moe.balancing import ExpertBalancer
     from vllm_ascend_sfa.moe.exchange import DPTokenCounts
+    from vllm_ascend_sfa.settings.pool import pool_config
+    from vllm_ascend_sfa.transfer.pool.rank import PoolRank
 
     return {
         **MODEL_REPLACEMENTS,
@@ -99,6 +103,11 @@ def replacements(device: Device) -> Mapping[str, object]:
         "vllm.forward_context.DPMetadata": DPTokenCounts,
         # The runner builds its expert balancer by name, and vLLM's cannot move prepared weights.
         "vllm.v1.worker.gpu.eplb_utils.EplbState": ExpertBalancer,
+        # The pool's connector builds its client by name, and the client reads Mooncake's file.
+        f"{_POOL}.connector.MooncakeStoreWorker": PoolRank,
+        "vllm.distributed.mooncake_store:MooncakeStoreConfig.load_from_config": staticmethod(
+            pool_config
+        ),
         # vLLM takes pinned memory to be mapped into the device, which needs its CUDA extension.
         "vllm.v1.worker.gpu.buffer_utils.is_uva_available": lambda: False,
         # Plugins cannot choose the product behind linear layers, and CPUs are slow in 16 bits.

@@ -10,9 +10,9 @@ from pydantic import ValidationError
 from vllm.config import KVTransferConfig, VllmConfig
 
 from vllm_ascend_sfa.errors import ConfigurationError
-from vllm_ascend_sfa.settings import offload
+from vllm_ascend_sfa.settings import offload, pool
 from vllm_ascend_sfa.settings.classes import unsupported
-from vllm_ascend_sfa.settings.mooncake import require_mooncake
+from vllm_ascend_sfa.settings.mooncake import is_only_planned, require_mooncake
 from vllm_ascend_sfa.settings.parsed import Settings
 
 PAIR, POOL, OFFLOAD = "MooncakeConnectorV1", "AscendStoreConnector", offload.CONNECTOR
@@ -23,16 +23,10 @@ _FLAG = "--kv-transfer-config"
 # The keys of `kv_connector_extra_config` that are read. Start-up lists any other as ignored.
 _READ_KEYS = {
     PAIR: "",
-    POOL: """backend cache_prefix enable_lookup load_async lookup_async lookup_prefetch_limit
-        lookup_prefetch_ttl_s lookup_rpc_port lookup_timeout_s preferred_segment
-        save_decode_cache""",
+    POOL: pool.READ_KEYS,
     OFFLOAD: offload.READ_KEYS,
     _MULTI: "connectors",
 }
-# Keys of the pool that would change what is stored, or where the caches are.
-_REFUSED_POOL_KEYS = """use_layerwise custom_mem_pool enable_cross_layers_blocks store_chunk_size
-    enable_group_semantics enable_store_tp_lcm store_tp_size prefill_tp_sizes
-    reuse_pd_transfer_engine"""
 
 
 def connectors_of(config: VllmConfig) -> dict[str, KVTransferConfig]:
@@ -58,6 +52,8 @@ def with_connectors(settings: Settings, config: VllmConfig) -> Settings:
     connectors = connectors_of(config)
     if names := [name for name in (PAIR, POOL) if name in connectors]:
         require_mooncake(f"{_FLAG} ({names[0]})")
+    if POOL in connectors and not is_only_planned():
+        ignored += pool.check_file()
     notices = _choose_interleave(config) if PAIR in connectors else []
     return settings.noting(ignored=ignored, notices=notices)
 
@@ -124,14 +120,14 @@ def _check(connector: KVTransferConfig, config: VllmConfig) -> list[str]:
     if (path := connector.kv_connector_module_path) not in (None, offload.MODULE):
         option = f"kv_connector_module_path in {_FLAG} ({path})"
         raise unsupported(option, "connectors from other packages", "Leave it out")
+    unread = [key for key in keys if key not in _READ_KEYS[name].split()]
     if name == PAIR:
         _check_port(connector, config)
     elif name == POOL:
-        _check_pool(keys)
+        unread += pool.check_keys(keys)
     elif name == OFFLOAD:
         offload.check_keys(keys, config)
-    read = _READ_KEYS[name].split()
-    return [f"kv_connector_extra_config.{key}" for key in keys if key not in read]
+    return [f"kv_connector_extra_config.{key}" for key in unread]
 
 
 def _check_port(connector: KVTransferConfig, config: VllmConfig) -> None:
@@ -142,14 +138,6 @@ def _check_port(connector: KVTransferConfig, config: VllmConfig) -> None:
             f"{connector.kv_port} plus a DP rank's index is not a port",
             f"Use one up to {last}, or 0 for any that is free",
         )
-
-
-def _check_pool(keys: dict[str, Any]) -> None:
-    if str(backend := keys.get("backend", "mooncake")).lower() != "mooncake":
-        raise unsupported(f"backend in {_FLAG}", f"the pool {backend!r}", 'Use "mooncake"')
-    for key in _REFUSED_POOL_KEYS.split():
-        if keys.get(key):
-            raise unsupported(f"{key} in {_FLAG}", "this mode of the pool", "Leave it out")
 
 
 def _choose_interleave(config: VllmConfig) -> list[str]:

@@ -23,8 +23,12 @@ def assuming_mooncake() -> Iterator[None]:
         _is_assumed.reset(token)
 
 
+def is_only_planned() -> bool:
+    return _is_assumed.get()
+
+
 def require_mooncake(option: str) -> None:
-    if _is_assumed.get():
+    if is_only_planned():
         return
     is_on_cards = current_device().mooncake_protocol == "ascend"
     if find_spec("mooncake") is None:

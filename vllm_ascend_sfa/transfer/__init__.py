@@ -5,7 +5,7 @@ from functools import cache
 from vllm_ascend_sfa.settings.connectors import ALIASES, PAIR, POOL
 
 # vLLM has a connector of the offload's name, so `settings/connectors.py` points it to ours.
-_MODULES = {PAIR: f"{__name__}.pair.connector", POOL: f"{__name__}.pool"}
+_MODULES = {PAIR: f"{__name__}.pair.connector", POOL: f"{__name__}.pool.connector"}
 
 
 @cache

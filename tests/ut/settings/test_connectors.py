@@ -83,6 +83,8 @@ def test_every_other_connector_is_refused_alone_and_as_a_member(configured):
         (multi(connector(PAIR, kv_rank=0)), f"{PAIR} in MultiConnector", "no key kv_rank"),
         (connector(PAIR, kv_port="65536"), "kv_port", "not a port"),
         (connector(POOL, {"backend": "memcache"}), "backend", "'memcache'"),
+        (connector(POOL, {"lookup_timeout_s": 0}), "lookup_timeout_s", "greater than 0"),
+        (connector(POOL, {"save_decode_cache": "false"}), "save_decode_cache", "boolean"),
         (multi(connector(POOL, {"use_layerwise": True})), "use_layerwise", "this mode"),
         (connector(OFFLOAD, {"spec_name": "TieringOffloadingSpec"}), "spec_name", "Tiering"),
         (connector(OFFLOAD, {"canonical_layout": True}), "canonical_layout", "this layout"),
@@ -106,7 +108,8 @@ def test_the_tutorials_multi_connector_is_understood(configured):
     assert (pair.kv_connector, pair.kv_port, pair.engine_id) == (PAIR, 30000, "7")
     assert config.kv_transfer_config.kv_load_failure_policy == "recompute"
     settings = settings_of(config)
-    assert settings.ignored == tuple(f"kv_connector_extra_config.{key}" for key in sizes)
+    unread = "lookup_rpc_port", *sizes
+    assert settings.ignored == tuple(f"kv_connector_extra_config.{key}" for key in unread)
     assert settings.notices == (f"{PAIR} is asked before the other connectors.",)
 
 

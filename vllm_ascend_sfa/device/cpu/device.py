@@ -105,6 +105,7 @@ class CpuDevice(Device):
         return {
             "torch.Event": _Event,
             "torch.Stream": _Stream,
+            "torch.cuda.Event": _Event,
             "torch.cuda.Stream": _Stream,
             "torch.cuda.current_stream": _Stream,
             "torch.cuda.stream": nullcontext,

@@ -151,6 +151,7 @@ class NpuDevice(Device):
         # torch.Stream, torch.Event and torch.accelerator reach the NPU as they are. They must stay:
         # an event of torch_npu's reads whatever stream it is given as one of its own, unchecked.
         return {
+            "torch.cuda.Event": torch_npu.npu.Event,
             "torch.cuda.Stream": torch_npu.npu.Stream,
             "torch.cuda.current_stream": torch_npu.npu.current_stream,
             "torch.cuda.stream": torch_npu.npu.stream,

@@ -12,7 +12,6 @@ from vllm.distributed.kv_transfer.kv_connector.v1.offloading.worker import (
 from vllm.distributed.parallel_state import get_pp_group
 from vllm.v1.kv_cache_interface import KVCacheConfig
 from vllm.v1.kv_offload.cpu.spec import CPUOffloadingSpec
-from vllm.v1.request import Request
 
 from vllm_ascend_sfa.settings.offload import check_room
 from vllm_ascend_sfa.transfer.offload.rank import RankOffload
@@ -46,9 +45,3 @@ class OffloadingConnector(offloading_connector.OffloadingConnector):
     @classmethod
     def get_required_kvcache_layout(cls, vllm_config: VllmConfig) -> None:
         """The planes have their own."""
-
-    def on_new_request(self, request: Request) -> None:
-        if not isinstance(request.kv_transfer_params, dict):
-            # `vllm_xargs` can put any value here, and vLLM's scheduler would end on it.
-            request.kv_transfer_params = None
-        super().on_new_request(request)

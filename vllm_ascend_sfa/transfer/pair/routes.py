@@ -6,11 +6,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from vllm_ascend_sfa.transfer.endpoint import MOST_DESCRIPTORS
 from vllm_ascend_sfa.transfer.pair.messages import HandoverError, PlaneAddress, RankMemory
 from vllm_ascend_sfa.transfer.pair.runs import Placement, Runs, Side, plan_runs
 
-# Mooncake's TCP transport fails a batch that overflows its queue for a peer, which holds this many.
-MOST_DESCRIPTORS = 1024
 # Mooncake's time limit for a batch assumes 1 GiB/s, with 30 s to spare. Slower links need those.
 MOST_BYTES = 2**28
 

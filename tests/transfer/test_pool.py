@@ -1,0 +1,74 @@
+"""Engines that share a pool: who finds whose blocks, and that the answers from them are right."""
+
+from functools import partial
+
+import pytest
+
+from tests.e2e.drafts import assert_drafts_match_reference, run_with_drafts
+from tests.e2e.engines import INT8_CACHES, assert_matches_transformers, engine, layout, mtp, replays
+from tests.transfer.pairs import as_decode, as_prefill, pair
+from tests.transfer.pools import beside_pool, empty_the_device, hits_of, pool, with_pool
+from vllm_ascend_sfa.tools.comparison.recording import make_prompts
+
+PROMPTS = make_prompts([300, 560])
+EAGER = {"enforce_eager": True}
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _pool_that_outlasts_the_engines(tmp_path_factory):
+    with pool(tmp_path_factory.mktemp("pool"), 0) as running:
+        running.add_memory("256MB")
+        yield
+
+
+def hits(llm, prompts=PROMPTS):
+    return hits_of(llm, partial(assert_matches_transformers, llm, prompts, prompt_logprobs=False))
+
+
+def test_tensor_shards_find_what_split_context_has_stored(checkpoint):
+    """Both caches are int8, and the draft's come too. A block has 256 positions."""
+    options = INT8_CACHES | mtp() | with_pool()
+    with engine(checkpoint(mtp=True), **layout(pcp=2, dcp=2), **options, **EAGER) as first:
+        assert hits(first, PROMPTS[:1]) == 0
+        empty_the_device(first)
+        of_the_short_prompt = first.collective_rpc("pool_keys")[0]
+        assert hits(first) == 256
+        empty_the_device(first)
+
+    with engine(checkpoint(mtp=True), **layout(tp=2, dcp=2), **options) as second:
+
+        def check_drafts():
+            run = run_with_drafts(second, PROMPTS, prompt_logprobs=False)
+            assert_drafts_match_reference(second, run)
+
+        assert hits_of(second, check_drafts) == 256 + 512
+        assert replays(second) > 0
+
+        # Without the second shard's part of a block, the first shard's is of no use.
+        (key,) = (each for each in of_the_short_prompt if "@dcp1@" in each)
+        second.collective_rpc("remove_from_pool", args=(key,))
+        assert hits(second, PROMPTS[:1]) == 0
+
+
+def test_a_pipeline_with_windows_finds_only_its_own_blocks(checkpoint):
+    """The second stage has GLM's layers without an indexer."""
+    model = checkpoint("glm_moe_dsa", num_layers=5, index_topk_freq=4, index_skip_topk_offset=3)
+    options = {"additional_config": {"max_attention_window": [0, 140]}} | with_pool() | EAGER
+    with engine(model, **layout(pp=2), **options) as llm:
+        assert hits(llm) == 0
+        assert hits(llm) == 256 + 512
+
+
+def test_a_pair_fills_the_pool_and_still_hands_over(checkpoint):
+    """The prefill's two ranks hold the same rows, and store each block once between them."""
+    windows = {"additional_config": {"max_attention_window": [0, 140]}}
+    # So that the decode's cache groups are those of a prefill, which keeps every block.
+    windows |= {"disable_hybrid_kv_cache_manager": True}
+    prefill, decode = layout(pcp=2) | beside_pool(as_prefill()), beside_pool(as_decode())
+    with pair(checkpoint(), prefill, decode, **windows, **EAGER) as both:
+        before = set(both.collective_rpc("pool_keys")[0])
+        assert_matches_transformers(both, PROMPTS, prompt_logprobs=False)
+        assert both.counter("handover_bytes") == (299 + 559) * 3 * (576 + 128) * 4
+        both.forget()
+        assert len(set(both.collective_rpc("pool_keys")[0]) - before) == 2 + 4
+        assert hits(both.decode) == 256 + 512

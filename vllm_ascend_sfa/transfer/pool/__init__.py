@@ -1,0 +1,1 @@
+"""A pool of cached blocks that engines share, on vLLM's client of Mooncake's store."""
