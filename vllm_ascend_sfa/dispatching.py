@@ -5,11 +5,13 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 from vllm.config import VllmConfig
 from vllm.distributed.parallel_state import get_ep_group
 
 from vllm_ascend_sfa.device import current_device
+from vllm_ascend_sfa.errors import ConfigurationError
 from vllm_ascend_sfa.log import logger
 from vllm_ascend_sfa.operators import agree_across_peers, operator_shapes
 from vllm_ascend_sfa.ops.dispatch import DISPATCH_AND_COMBINE, limits
@@ -101,7 +103,8 @@ def dispatch_plan(config: VllmConfig, chip: str | None) -> DispatchPlan:
     if tokens < useful:
         notice = (
             f"HCCL_BUFFSIZE must be at least {needed} to dispatch {useful} tokens a rank to their "
-            f"experts. Now {tokens} fit, and larger decode steps send more."
+            f"experts. Now {tokens} fit, and larger decode steps send more. Every communicator "
+            "takes twice that value from the caches, so consider a lower --max-num-seqs instead."
         )
     elif tokens < wanted:
         notice = f"{chip} dispatches at most {tokens} tokens a rank. Larger decode steps send more."
@@ -113,6 +116,8 @@ def connect_dispatcher(config: VllmConfig) -> None:
     global _dispatcher
     _dispatcher, device = None, current_device()
     plan = dispatch_plan(config, device.chip())
+    if wanted_tokens(config):
+        check_that_ranks_agree(plan, get_ep_group().cpu_group)
     if plan.tokens:
         group = get_ep_group()
         peers = Peers(group.device_group, device.new_communicator(group.ranks, plan.buffer_mb))
@@ -126,6 +131,19 @@ def connect_dispatcher(config: VllmConfig) -> None:
             _dispatcher = Dispatcher(plan.tokens, peers, shapes.local_experts, operator)
     if plan.notice:
         add_notice(config, plan.notice)
+
+
+def check_that_ranks_agree(plan: DispatchPlan, group: torch.distributed.ProcessGroup) -> None:
+    """Otherwise a step would be dispatched on one host and gathered on another, and hang."""
+    by_rank = [(plan.tokens, plan.buffer_mb, hccl_buffer_mb())] * group.size()
+    torch.distributed.all_gather_object(by_rank, by_rank[0], group=group)
+    if len({each[:2] for each in by_rank}) > 1:
+        values = " and ".join(map(str, sorted({each[2] for each in by_rank})))
+        raise ConfigurationError(
+            "HCCL_BUFFSIZE",
+            f"ranks that share the experts would dispatch steps of different sizes ({values} MB)",
+            "Give every host the same value, and the same --max-num-seqs",
+        )
 
 
 def _obstacle(config: VllmConfig, chip: str | None) -> str | None:

@@ -112,7 +112,10 @@ class AscendSFAPlatform(Platform):
     ) -> "CUDAGraphCaptureDefaults":
         from vllm.config.compilation import CUDAGraphCaptureDefaults
 
-        return CUDAGraphCaptureDefaults(max_prefill_tokens=0, max_decode_requests=512)
+        from vllm_ascend_sfa.moe.graph_limit import most_captured_requests
+
+        requests = most_captured_requests(vllm_config)
+        return CUDAGraphCaptureDefaults(max_prefill_tokens=0, max_decode_requests=requests)
 
     def is_sleep_mode_available(self) -> bool:
         """Gets the flag past vLLM, to the plugin's own refusal, which names it."""

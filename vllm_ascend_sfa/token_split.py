@@ -15,7 +15,7 @@ from vllm_ascend_sfa.settings.formats import main_cache_format
 from vllm_ascend_sfa.settings.parsed import add_notice, settings_of
 
 # The experts may pool a step of this many tokens on all DP and PCP ranks, and need it whole then.
-_MOST_POOLED_TOKENS = 64
+MOST_POOLED_TOKENS = 64
 # An A3 reads about 1.2 TB/s from its memory, and sends about 120 GB/s.
 READS_FOR_ONE_SENT = 10
 # Gathering this few weights takes about as long as starting a collective does.
@@ -42,7 +42,7 @@ def least_split_step(config: VllmConfig) -> int | None:
     if asked is False or parallel.tensor_parallel_size == 1 or not _takes_all_heads(config):
         return None
     holders = parallel.data_parallel_size * parallel.prefill_context_parallel_size
-    least = 1 if holders == 1 else _MOST_POOLED_TOKENS // holders + 1
+    least = 1 if holders == 1 else MOST_POOLED_TOKENS // holders + 1
     if asked and sum(_attention_weights(model_spec(config))) <= _NEGLIGIBLE_WEIGHTS:
         return least
     weights, saved, fetched = _costs(config)
@@ -51,13 +51,23 @@ def least_split_step(config: VllmConfig) -> int | None:
     return max(least, int(weights / saved) + 1) if saved > 0 else None
 
 
+def least_split_batch(config: VllmConfig) -> int | None:
+    """In tokens of all PCP ranks, or None if the scheduler makes no step that large."""
+    least = (least_split_step(config) or 0) * config.parallel_config.prefill_context_parallel_size
+    return least if 0 < least <= config.scheduler_config.max_num_batched_tokens else None
+
+
 def note_if_never_split(config: VllmConfig) -> None:
-    if settings_of(config).enable_dsa_cp and not _takes_all_heads(config):
-        add_notice(
-            config,
-            "enable_dsa_cp shares out only the indexer's queries: the vendor's attention does not "
-            f"take all {model_spec(config).heads} heads on one rank.",
-        )
+    if not settings_of(config).enable_dsa_cp or least_split_batch(config) is not None:
+        return
+    if not _takes_all_heads(config):
+        why = f"the vendor's attention does not take all {model_spec(config).heads} heads on a rank"
+    elif least := least_split_step(config):
+        batch = least * config.parallel_config.prefill_context_parallel_size
+        why = f"a split by token needs --max-num-batched-tokens of at least {batch}"
+    else:
+        why = "a split by token would be slower at any size"
+    add_notice(config, f"enable_dsa_cp shares out only the indexer's queries: {why}.")
 
 
 def largest_unsplit_step(config: VllmConfig) -> int:
@@ -101,7 +111,7 @@ def _costs(config: VllmConfig) -> _Costs:
         model.heads * model.value_width * (1 if scheme("self_attn.o_proj") == "W8A8" else floats)
     )
     sent = (LATENT_WIDTH + ROPE_WIDTH + INDEXER_WIDTH) * floats + values / tp + row
-    if _exchanges_all_to_all(config):
+    if exchanges_all_to_all(config):
         shared = 3 * model.hidden_size * model.expert_width * model.shared_experts
         weights += shared * size("mlp.shared_experts.down_proj")
     else:
@@ -110,11 +120,12 @@ def _costs(config: VllmConfig) -> _Costs:
     return _Costs(weights, 4 * row - sent, model.top_k * main_cache_format(config).bytes_per_token)
 
 
-def _exchanges_all_to_all(config: VllmConfig) -> bool:
+def exchanges_all_to_all(config: VllmConfig) -> bool:
     """Whether the experts of a large step do, as `moe.ways.choose_way` decides."""
     parallel = config.parallel_config
     holders = parallel.data_parallel_size * parallel.prefill_context_parallel_size
-    if holders == 1 or settings_of(config).expert_exchange == "gather":
+    hint = settings_of(config).expert_exchange
+    if holders == 1 or hint == "gather" or not parallel.enable_expert_parallel:
         return False
     ranks = holders * parallel.tensor_parallel_size
-    return parallel.enable_expert_parallel and 2 * ranks > model_spec(config).experts_per_token
+    return hint is not None or 2 * ranks > model_spec(config).experts_per_token

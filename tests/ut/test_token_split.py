@@ -70,3 +70,14 @@ def test_a_user_is_told_of_heads_that_one_rank_cannot_take(glm, tmp_path):
     token_split.note_if_never_split(config)
     assert least_split_step(config) is None
     assert any("all 96 heads" in notice for notice in settings_of(config).notices)
+
+
+def test_a_user_is_told_of_a_batch_that_is_too_small_to_split(glm):
+    least = least_split_step(glm(True))
+    small, large = (glm(True, max_num_batched_tokens=batch) for batch in (least - 1, least))
+    for config in small, large:
+        token_split.note_if_never_split(config)
+    assert token_split.least_split_batch(small) is None
+    assert f"--max-num-batched-tokens of at least {least}" in settings_of(small).notices[-1]
+    assert token_split.least_split_batch(large) == least
+    assert settings_of(large).notices == settings_of(small).notices[:-1]

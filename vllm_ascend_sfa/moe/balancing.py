@@ -27,8 +27,8 @@ from vllm.utils.torch_utils import async_tensor_h2d
 from vllm_ascend_sfa.log import logger
 from vllm_ascend_sfa.moe.block import MoEBlock
 from vllm_ascend_sfa.moe.replicas import PERIOD, Replicas, StepRows, expert_stacks
-from vllm_ascend_sfa.moe.ways import MOST_POOLED_TOKENS
 from vllm_ascend_sfa.settings.balancing import STAGED
+from vllm_ascend_sfa.token_split import MOST_POOLED_TOKENS
 
 # A layer stays as it is unless its busiest rank would lose this share of its load.
 _LEAST_GAIN = 0.05

@@ -21,7 +21,7 @@ from vllm.distributed.parallel_state import (
 )
 from vllm.forward_context import get_forward_context
 
-from vllm_ascend_sfa.moe.ways import MOST_POOLED_TOKENS
+from vllm_ascend_sfa.token_split import MOST_POOLED_TOKENS
 
 
 class DPTokenCounts(NamedTuple):

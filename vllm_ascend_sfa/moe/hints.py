@@ -6,6 +6,7 @@ import torch
 from vllm.config import VllmConfig
 
 from vllm_ascend_sfa.models import model_spec
+from vllm_ascend_sfa.moe.ways import ExchangeSizes, Way, choose_way
 from vllm_ascend_sfa.operators import operator_shapes
 from vllm_ascend_sfa.ops.experts import RUN_EXPERTS, RUN_EXPERTS_W4A8, RUN_EXPERTS_W8A8
 from vllm_ascend_sfa.ops.linear import LINEAR_W8A8, LINEAR_W8A8_STATIC
@@ -26,6 +27,11 @@ def note_idle_hints(config: VllmConfig, chip: str | None) -> None:
     holders = parallel.data_parallel_size * parallel.prefill_context_parallel_size
     if settings.expert_exchange and not (parallel.enable_expert_parallel and holders > 1):
         add_notice(config, "expert_exchange has an effect only with EP, under DP or PCP.")
+    elif settings.expert_exchange == "all_to_all":
+        sizes = ExchangeSizes.of(config, chip)
+        if choose_way(sizes, sizes.largest_step) is not Way.ALL_TO_ALL:
+            why = "a graph cannot hold the all-to-all, and no step is larger than every graph"
+            add_notice(config, f"expert_exchange has no effect: {why}.")
     if settings.weight_nz_mode:
         for exception in _outside_nz(config, chip):
             add_notice(config, f"weight_nz_mode{exception}.")

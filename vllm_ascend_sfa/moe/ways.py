@@ -15,10 +15,11 @@ from vllm_ascend_sfa.dispatching import dispatch_plan
 from vllm_ascend_sfa.operators import operator_shapes
 from vllm_ascend_sfa.ops.experts import RUN_EXPERTS
 from vllm_ascend_sfa.settings.parsed import settings_of
+from vllm_ascend_sfa.token_split import MOST_POOLED_TOKENS
 
-# These count the tokens of all holders. Each is an estimate of where the extra bytes cost what
-# the next way's fixed costs do: two more collectives, slower operators, and a wait for the host.
-MOST_POOLED_TOKENS = 64
+# These count the tokens of all holders, as MOST_POOLED_TOKENS does. Each of the three estimates
+# where the extra bytes cost what the next way's fixed costs do: two more collectives, slower
+# operators, and a wait for the host.
 _MOST_GATHERED_FOR_DISPATCH = 128
 _MOST_GATHERED_FOR_ALL_TO_ALL = 2048
 # What a round of the all-to-all may bring to a rank, over the mean load of the largest step.

@@ -11,6 +11,7 @@ from vllm_ascend_sfa.cache.layer import CacheLayer
 from vllm_ascend_sfa.indexer.layer import IndexerLayer
 from vllm_ascend_sfa.models import model_spec
 from vllm_ascend_sfa.settings.parsed import settings_of
+from vllm_ascend_sfa.token_split import least_split_batch
 
 Row = tuple[str, str]
 
@@ -86,9 +87,11 @@ def table_rows(
     layout = f"{describe_layout(config)}; blocks of {config.cache_config.block_size}"
     if parallel.decode_context_parallel_size > 1:
         layout += f", interleave {parallel.cp_kv_cache_interleave_size}"
+    split = least_split_batch(config)
     rows = [
         ("device", device),
         ("layout", layout),
+        ("split by token", f"prefill steps from {split:,} tokens" if split else ""),
         *_cache_rows(config, [cache for stage in stages for cache in stage]),
         ("bytes per token", f"{cache_bytes_per_token(stages):,} {_on_which_ranks(len(stages))}"),
         *sizes,

@@ -54,6 +54,8 @@ def with_balancing(settings: Settings, given: Keys, config: VllmConfig) -> Setti
     notices = []
     if switch is not None and is_on(given[switch]):
         translated = _translate(switch, given, config)
+    elif config.parallel_config.enable_eplb:
+        translated = _translate_counts(given, config, with_defaults=False)
     if config.parallel_config.enable_eplb:
         _check(config)
         notices = _notices(given)
@@ -68,7 +70,7 @@ def with_balancing(settings: Settings, given: Keys, config: VllmConfig) -> Setti
 
 
 def _translate(switch: str, given: Keys, config: VllmConfig) -> dict[str, str]:
-    """What each key has become. vllm-ascend collects loads, and then waits for its planner."""
+    """What each key has become."""
     parallel, eplb = config.parallel_config, config.parallel_config.eplb_config
     if not parallel.enable_expert_parallel or _ranks(config) == 1:
         raise refusal(
@@ -76,19 +78,26 @@ def _translate(switch: str, given: Keys, config: VllmConfig) -> dict[str, str]:
             "experts can be balanced only where several ranks divide them",
             "Add --enable-expert-parallel with TP, PCP or DP, or leave the key out",
         )
-    least = -model_spec(config).num_experts % _ranks(config)
     if not parallel.enable_eplb:
-        parallel.enable_eplb, eplb.num_redundant_experts = True, least
+        parallel.enable_eplb, eplb.num_redundant_experts = True, _least_redundant(config)
+    return {switch: "--enable-eplb"} | _translate_counts(given, config, with_defaults=True)
+
+
+def _translate_counts(given: Keys, config: VllmConfig, with_defaults: bool) -> dict[str, str]:
+    """vllm-ascend collects loads, and then waits for its planner."""
+    eplb, least = config.parallel_config.eplb_config, _least_redundant(config)
     collecting = _count(_COLLECTING, given, _DEFAULT_COLLECTING, least=1)
     planning = _count(_PLANNING, given, _DEFAULT_PLANNING)
     cycle = _Count(planning.key or collecting.key, collecting.value + planning.value)
-    translated = {switch: "--enable-eplb"}
+    translated = {}
     for field, default, (key, value) in (
         ("num_redundant_experts", least, _count(_REDUNDANT, given, least)),
         ("step_interval", EPLBConfig().step_interval, cycle),
         ("window_size", EPLBConfig().window_size, collecting),
     ):
-        if (own := getattr(eplb, field)) == default:
+        if key is None and not with_defaults:
+            continue
+        if (own := getattr(eplb, field)) in (default, 0):
             setattr(eplb, field, value)
         elif key is not None and own != value:
             raise refusal(key, f"it disagrees with {field} {own} in --eplb-config", "Keep only one")
@@ -111,7 +120,7 @@ def _check(config: VllmConfig) -> None:
 
     experts, redundant = model_spec(config).num_experts, eplb.num_redundant_experts
     if (experts + redundant) % ranks:
-        least = -experts % ranks
+        least = _least_redundant(config)
         raise _refusal(
             "num_redundant_experts",
             f"{ranks} ranks cannot divide {experts} experts and {redundant} redundant ones evenly",
@@ -132,6 +141,10 @@ def _notices(given: Keys) -> list[str]:
     if (key := _first_given(_PHASE, given)) and given[key] != "all":
         notices.append(f"Prefills and decodes both count as load, whatever {key} says.")
     return notices
+
+
+def _least_redundant(config: VllmConfig) -> int:
+    return -model_spec(config).num_experts % _ranks(config)
 
 
 def _ranks(config: VllmConfig) -> int:

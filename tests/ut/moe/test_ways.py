@@ -109,3 +109,12 @@ def test_a_hint_that_cannot_apply_gets_a_notice(make_config):
         config = make_config(additional_config={"expert_exchange": "dispatch"}, **options)
         note_idle_hints(config, None)
         assert any("expert_exchange" in each for each in settings_of(config).notices) != ep
+
+
+@pytest.mark.parametrize(("batch", "is_idle"), [(8, True), (9, False)])
+def test_an_all_to_all_that_graphs_leave_no_step_for_gets_a_notice(make_config, batch, is_idle):
+    options = {"data_parallel_size": 2, "enable_expert_parallel": True}
+    hint = {"expert_exchange": "all_to_all"}
+    config = make_config(additional_config=hint, max_num_batched_tokens=batch, **options)
+    note_idle_hints(config, None)
+    assert any("expert_exchange" in each for each in settings_of(config).notices) == is_idle

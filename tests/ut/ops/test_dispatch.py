@@ -1,5 +1,6 @@
 """The portable dispatch and combine over gloo, and when a deployment dispatches at all."""
 
+import os
 from functools import partial
 from pathlib import Path
 
@@ -9,7 +10,8 @@ import torch.distributed as dist
 
 from tests.dispatching import Step, check_eagerly_and_in_a_graph, on_ranks
 from vllm_ascend_sfa.device.cpu.graph import CpuGraph
-from vllm_ascend_sfa.dispatching import dispatch_plan
+from vllm_ascend_sfa.dispatching import DispatchPlan, check_that_ranks_agree, dispatch_plan
+from vllm_ascend_sfa.errors import ConfigurationError
 from vllm_ascend_sfa.ops.catalogue import portable_operators
 from vllm_ascend_sfa.ops.dispatch import DISPATCH_AND_COMBINE
 from vllm_ascend_sfa.ops.peers import Peers
@@ -82,3 +84,15 @@ def test_how_many_tokens_a_rank_dispatches(plan, chip, options, tokens, buffer_m
     found = plan(chip, **options)
     assert found[:2] == (tokens, buffer_mb)
     assert found.notice is None if notice is None else notice in found.notice
+
+
+def agree(buffers, rank):
+    os.environ["HCCL_BUFFSIZE"] = str(buffers[rank])
+    plan = DispatchPlan(min(buffers[rank] // 7, 32), min(buffers[rank], 228))
+    check_that_ranks_agree(plan, dist.group.WORLD)
+
+
+def test_hosts_whose_buffers_give_different_limits_are_refused():
+    on_ranks(2, "gloo", partial(agree, [300, 400]))
+    with pytest.raises(ConfigurationError, match=r"HCCL_BUFFSIZE.*200 and 400 MB"):
+        on_ranks(2, "gloo", partial(agree, [400, 200]))

@@ -26,6 +26,11 @@ def test_the_plain_flag_keeps_vllms_defaults(make_config):
     assert not settings_of(config).notices
 
 
+def test_the_plain_flag_takes_the_counts_of_upstreams_keys(make_config):
+    given = {"eplb_config": {"num_redundant_experts": 8}}
+    assert counts(make_config(enable_eplb=True, additional_config=given, **EP4)) == (8, 1000, 3000)
+
+
 @pytest.mark.parametrize(
     ("field", "value", "cause", "remedy"),
     [

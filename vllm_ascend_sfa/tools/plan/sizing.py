@@ -13,6 +13,7 @@ from vllm_ascend_sfa.device.npu import environment as npu_environment
 from vllm_ascend_sfa.dispatching import dispatch_plan
 from vllm_ascend_sfa.errors import ConfigurationError
 from vllm_ascend_sfa.layers.prolog_hint import note_unfused_layers
+from vllm_ascend_sfa.moe.graph_limit import planning_for
 from vllm_ascend_sfa.moe.hints import note_idle_hints
 from vllm_ascend_sfa.operators import operator_shapes
 from vllm_ascend_sfa.ops.catalogue import used_operators
@@ -44,7 +45,8 @@ def make_plan(arguments: Sequence[str], card: Card | None) -> "Plan":
 
     The process's device must be the CPU: on an NPU, building the layers would probe operators.
     """
-    config = engine_config(arguments)
+    with planning_for((card and card.chip) or _CHIP_OF_UNNAMED_CARDS):
+        config = engine_config(arguments)
     if card is not None:
         _check_for_card(config, card)
     stages = build_stages(config)
