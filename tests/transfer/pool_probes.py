@@ -16,9 +16,6 @@ def _client():
 
 
 class PoolProbes(HandoverProbes):
-    def pool_keys(self):
-        return sorted(_client().store.query_by_regex(".*"))
-
     def pool_value(self, key):
         return list(_client().store.get(key))
 

@@ -3,7 +3,8 @@
 import json
 import socket
 import sys
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
+from http.client import HTTPConnection
 from pathlib import Path
 
 import pytest
@@ -26,10 +27,10 @@ def with_pool(**transfer):
     return _PROBES | {"kv_transfer_config": POOL | transfer, "disable_log_stats": False}
 
 
-def beside_pool(side):
+def beside_pool(side, role=None):
     """The arguments of one side of a pair, in the form of vllm-ascend's tutorials."""
     link = side["kv_transfer_config"]
-    members = [link, POOL | {"kv_role": link["kv_role"]}]
+    members = [link, POOL | {"kv_role": role or link["kv_role"]}]
     multi = {"kv_connector": "MultiConnector", "kv_connector_extra_config": {"connectors": members}}
     return _PROBES | {"kv_transfer_config": multi | {"kv_role": link["kv_role"]}}
 
@@ -37,15 +38,21 @@ def beside_pool(side):
 class Pool:
     def __init__(self, folder, stack):
         self._folder, self._stack, self._port = folder, stack, free_port()
+        self._http_port = free_port()
         self.address = f"{LOOPBACK}:{self._port}"
 
     def start_master(self):
-        flags = {"metrics_port": free_port(), "default_kv_lease_ttl": 1000}
+        flags = {"metrics_port": self._http_port, "default_kv_lease_ttl": 1000}
         self._master = self._start("mooncake_master", self._port, rpc_port=self._port, **flags)
 
     def kill_master(self):
         self._master.kill()
         self._master.wait()
+
+    def keys(self):
+        with closing(HTTPConnection(LOOPBACK, self._http_port)) as connection:
+            connection.request("GET", "/get_all_keys")
+            return set(connection.getresponse().read().decode().split())
 
     def add_memory(self, size):
         """Memory that outlasts the engines."""

@@ -15,23 +15,24 @@ EAGER = {"enforce_eager": True}
 
 
 @pytest.fixture(scope="module", autouse=True)
-def _pool_that_outlasts_the_engines(tmp_path_factory):
+def shared(tmp_path_factory):
+    """Its memory outlasts the engines."""
     with pool(tmp_path_factory.mktemp("pool"), 0) as running:
         running.add_memory("256MB")
-        yield
+        yield running
 
 
 def hits(llm, prompts=PROMPTS):
     return hits_of(llm, partial(assert_matches_transformers, llm, prompts, prompt_logprobs=False))
 
 
-def test_tensor_shards_find_what_split_context_has_stored(checkpoint):
+def test_tensor_shards_find_what_split_context_has_stored(checkpoint, shared):
     """Both caches are int8, and the draft's come too. A block has 256 positions."""
     options = INT8_CACHES | mtp() | with_pool()
     with engine(checkpoint(mtp=True), **layout(pcp=2, dcp=2), **options, **EAGER) as first:
         assert hits(first, PROMPTS[:1]) == 0
         empty_the_device(first)
-        of_the_short_prompt = first.collective_rpc("pool_keys")[0]
+        of_the_short_prompt = shared.keys()
         assert hits(first) == 256
         empty_the_device(first)
 
@@ -59,16 +60,16 @@ def test_a_pipeline_with_windows_finds_only_its_own_blocks(checkpoint):
         assert hits(llm) == 256 + 512
 
 
-def test_a_pair_fills_the_pool_and_still_hands_over(checkpoint):
+def test_a_pair_fills_the_pool_and_still_hands_over(checkpoint, shared):
     """The prefill's two ranks hold the same rows, and store each block once between them."""
     windows = {"additional_config": {"max_attention_window": [0, 140]}}
     # So that the decode's cache groups are those of a prefill, which keeps every block.
     windows |= {"disable_hybrid_kv_cache_manager": True}
     prefill, decode = layout(pcp=2) | beside_pool(as_prefill()), beside_pool(as_decode())
     with pair(checkpoint(), prefill, decode, **windows, **EAGER) as both:
-        before = set(both.collective_rpc("pool_keys")[0])
+        before = shared.keys()
         assert_matches_transformers(both, PROMPTS, prompt_logprobs=False)
         assert both.counter("handover_bytes") == (299 + 559) * 3 * (576 + 128) * 4
         both.forget()
-        assert len(set(both.collective_rpc("pool_keys")[0]) - before) == 2 + 4
+        assert len(shared.keys() - before) == 2 + 4
         assert hits(both.decode) == 256 + 512

@@ -43,21 +43,22 @@ def prefill(llm, prompts, **fields):
     llm.generate([TokensPrompt(prompt_token_ids=each, **fields) for each in prompts], once)
 
 
-def keys(llm):
+def keys(llm, running):
+    """Once the engine has stored all that it will."""
     assert wait_for(llm.reset_prefix_cache, 60)
-    return llm.collective_rpc("pool_keys")[0]
+    return running.keys()
 
 
-def test_a_block_is_stored_in_format_version_1(llm):
+def test_a_block_is_stored_in_format_version_1(llm, running):
     """As docs/pool.md describes it. This runs first, so the prompt has the first block."""
     (prompt,) = make_prompts([130])
     prefill(llm, [prompt])
-    (key,) = keys(llm)
+    (key,) = keys(llm, running)
 
     def sha256(value):
         return hashlib.sha256(pickle.dumps(value, 5)).digest()
 
-    block_hash = sha256((sha256("SEED"), tuple(prompt[:128]), None)).hex()
+    block_hash = sha256((sha256("vllm-none-hash"), tuple(prompt[:128]), None)).hex()
     assert key.startswith("sfa1:deepseek_v32:float32:block128:dcp1x1:")
     assert key.endswith(f"@tp_rank:0@pcp0@dcp0@pp_rank:0@group:0@{block_hash}")
     layers = [
@@ -84,11 +85,11 @@ def test_a_block_that_is_lost_after_the_lookup_is_recomputed(llm):
     assert hits(llm, prompts) == 256
 
 
-def test_a_full_pool_loses_blocks_and_no_answer(llm):
+def test_a_full_pool_loses_blocks_and_no_answer(llm, running):
     prompts = make_prompts([520] * 8, seed=3)
     assert 8 * 4 * BLOCK_BYTES > 2 * POOL_BYTES
     prefill(llm, prompts)
-    assert 0 < len(keys(llm)) <= POOL_BYTES // BLOCK_BYTES
+    assert 0 < len(keys(llm, running)) <= POOL_BYTES // BLOCK_BYTES
     assert hits(llm, [prompts[0], prompts[-1]]) < 2 * 512
 
 
