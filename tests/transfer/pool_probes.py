@@ -11,8 +11,7 @@ from vllm_ascend_sfa.transfer.pool.service import Service
 
 
 def _client():
-    connector = get_kv_transfer_group()
-    return getattr(connector, "_connectors", [connector])[-1].connector_worker
+    return get_kv_transfer_group().connector_worker
 
 
 class PoolProbes(HandoverProbes):

@@ -27,10 +27,10 @@ def with_pool(**transfer):
     return _PROBES | {"kv_transfer_config": POOL | transfer, "disable_log_stats": False}
 
 
-def beside_pool(side, role=None):
+def beside_pool(side, *more, role=None):
     """The arguments of one side of a pair, in the form of vllm-ascend's tutorials."""
     link = side["kv_transfer_config"]
-    members = [link, POOL | {"kv_role": role or link["kv_role"]}]
+    members = [link, POOL | {"kv_role": role or link["kv_role"]}, *more]
     multi = {"kv_connector": "MultiConnector", "kv_connector_extra_config": {"connectors": members}}
     return _PROBES | {"kv_transfer_config": multi | {"kv_role": link["kv_role"]}}
 

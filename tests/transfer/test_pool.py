@@ -11,6 +11,8 @@ from tests.transfer.pools import beside_pool, empty_the_device, hits_of, pool, w
 from vllm_ascend_sfa.tools.comparison.recording import make_prompts
 
 PROMPTS = make_prompts([300, 560])
+OFFLOAD = {"kv_connector": "OffloadingConnector", "kv_role": "kv_both"}
+OFFLOAD |= {"kv_connector_extra_config": {"cpu_bytes_to_use": 2**26}}
 EAGER = {"enforce_eager": True}
 
 
@@ -60,12 +62,12 @@ def test_a_pipeline_with_windows_finds_only_its_own_blocks(checkpoint):
         assert hits(llm) == 256 + 512
 
 
-def test_a_pair_fills_the_pool_and_still_hands_over(checkpoint, shared):
+def test_a_pair_a_pool_and_offload_work_side_by_side(checkpoint, shared):
     """The prefill's two ranks hold the same rows, and store each block once between them."""
     windows = {"additional_config": {"max_attention_window": [0, 140]}}
     # So that the decode's cache groups are those of a prefill, which keeps every block.
     windows |= {"disable_hybrid_kv_cache_manager": True}
-    prefill, decode = layout(pcp=2) | beside_pool(as_prefill()), beside_pool(as_decode())
+    prefill, decode = layout(pcp=2) | beside_pool(as_prefill()), beside_pool(as_decode(), OFFLOAD)
     with pair(checkpoint(), prefill, decode, **windows, **EAGER) as both:
         before = shared.keys()
         assert_matches_transformers(both, PROMPTS, prompt_logprobs=False)
@@ -73,3 +75,9 @@ def test_a_pair_fills_the_pool_and_still_hands_over(checkpoint, shared):
         both.forget()
         assert len(shared.keys() - before) == 2 + 4
         assert hits(both.decode) == 256 + 512
+        assert both.counter("kv_offload_load_bytes") == 0
+
+        # A decode stores nothing in the pool, so these come back from its own host memory.
+        own = make_prompts([300], seed=1)
+        assert [hits(both.decode, own), hits(both.decode, own)] == [0, 256]
+        assert both.counter("kv_offload_load_bytes") > 0

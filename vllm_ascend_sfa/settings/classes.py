@@ -1,15 +1,17 @@
 """The classes into which vLLM's settings fall. Each takes names that are separated by spaces."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
+from pydantic import TypeAdapter, ValidationError
 from vllm.config import VllmConfig
 
 from vllm_ascend_sfa.errors import ConfigurationError
 
 # Of a setting's value, whose type is the field's, and the whole configuration.
 Condition = Callable[[Any, VllmConfig], object]
+_Parsed = TypeVar("_Parsed")
 
 
 @dataclass(frozen=True)
@@ -81,6 +83,16 @@ def other_than(*allowed: object) -> Condition:
 
 def one_of(*values: object) -> Condition:
     return lambda value, config: value in values
+
+
+def parsed_as(kind: type[_Parsed], given: Mapping[str, object], source: str) -> _Parsed:
+    """A refusal names the first wrong key, and the `source` that it is in."""
+    try:
+        return TypeAdapter(kind).validate_python(given)
+    except ValidationError as error:
+        first = error.errors()[0]
+        option = " in ".join([*map(str, first["loc"][:1]), source])
+        raise ConfigurationError(option, first["msg"], "Correct it") from None
 
 
 def unsupported(option: str, feature: str, remedy: str) -> ConfigurationError:

@@ -6,12 +6,12 @@ vLLM's own connectors take a block for one run of bytes, and would move the wron
 from dataclasses import fields
 from typing import Any
 
-from pydantic import ValidationError
+from vllm import envs
 from vllm.config import KVTransferConfig, VllmConfig
 
 from vllm_ascend_sfa.errors import ConfigurationError
 from vllm_ascend_sfa.settings import offload, pool
-from vllm_ascend_sfa.settings.classes import unsupported
+from vllm_ascend_sfa.settings.classes import parsed_as, unsupported
 from vllm_ascend_sfa.settings.mooncake import is_only_planned, require_mooncake
 from vllm_ascend_sfa.settings.parsed import Settings
 
@@ -19,6 +19,7 @@ PAIR, POOL, OFFLOAD = "MooncakeConnectorV1", "AscendStoreConnector", offload.CON
 ALIASES = {"MooncakeConnectorV2": PAIR, "MooncakeConnectorStoreV1": POOL}
 _MULTI = "MultiConnector"
 _FLAG = "--kv-transfer-config"
+_KEYS, _POLICY = "kv_connector_extra_config", "kv_load_failure_policy"
 
 # The keys of `kv_connector_extra_config` that are read. Start-up lists any other as ignored.
 _READ_KEYS = {
@@ -49,6 +50,8 @@ def with_connectors(settings: Settings, config: VllmConfig) -> Settings:
         settings = _with_members(settings, outer, config)
     elif outer.kv_connector == OFFLOAD:
         outer.kv_connector_module_path = offload.MODULE
+    elif _name(outer) == POOL:
+        outer.kv_connector_extra_config = pool.with_own_socket(outer.kv_connector_extra_config)
     connectors = connectors_of(config)
     if names := [name for name in (PAIR, POOL) if name in connectors]:
         require_mooncake(f"{_FLAG} ({names[0]})")
@@ -67,19 +70,25 @@ def _with_members(settings: Settings, outer: KVTransferConfig, config: VllmConfi
             'Write "connectors": [{"kv_connector": ..., "kv_role": ...}] in its '
             "kv_connector_extra_config",
         )
+    if len({str(each[_POLICY]) for each in given if _POLICY in each}) > 1:
+        cause = "the connectors disagree, and an engine has one policy"
+        raise ConfigurationError(f"{_POLICY} in {_FLAG}", cause, "Give it once")
     members: dict[str, dict[str, Any]] = {}
     for options in map(dict, given):
+        options.setdefault("kv_port", outer.kv_port)
         member = _member(options)
         if (name := _name(member)) == _MULTI or name in members:
             cause = f"{_MULTI} takes {PAIR}, {POOL} and {OFFLOAD}, each at most once"
             raise ConfigurationError(f"{_FLAG} ({name})", cause, "List them side by side")
         settings = settings.noting(ignored=_check(member, config))
         # vLLM fails on a member's own id, and its scheduler reads only the outer policy.
-        for key in ("engine_id", "kv_load_failure_policy"):
+        for key in ("engine_id", _POLICY):
             if options.pop(key, None) is not None:
                 setattr(outer, key, getattr(member, key))
         if name == OFFLOAD:
             options["kv_connector_module_path"] = offload.MODULE
+        elif name == POOL:
+            options[_KEYS] = pool.with_own_socket(member.kv_connector_extra_config)
         members[name] = options
     # Only the first with a hit loads, and a prefill holds all of what the others may hold part of.
     order = sorted(members, key=lambda name: name != PAIR)
@@ -93,12 +102,7 @@ def _member(options: dict[str, Any]) -> KVTransferConfig:
     option = f"{_FLAG} ({options.get('kv_connector')} in {_MULTI})"
     if unknown := options.keys() - {each.name for each in fields(KVTransferConfig)}:
         raise ConfigurationError(option, f"vLLM has no key {min(unknown)}", "Leave it out")
-    try:
-        return KVTransferConfig(**options)
-    except ValidationError as error:
-        first = error.errors()[0]
-        cause = " ".join([*map(str, first["loc"]), first["msg"]])
-        raise ConfigurationError(option, cause, "Correct it") from None
+    return parsed_as(KVTransferConfig, options, option)
 
 
 def _name(connector: KVTransferConfig) -> str:
@@ -123,6 +127,7 @@ def _check(connector: KVTransferConfig, config: VllmConfig) -> list[str]:
     unread = [key for key in keys if key not in _READ_KEYS[name].split()]
     if name == PAIR:
         _check_port(connector, config)
+        _check_request_ids(connector)
     elif name == POOL:
         unread += pool.check_keys(keys)
     elif name == OFFLOAD:
@@ -137,6 +142,15 @@ def _check_port(connector: KVTransferConfig, config: VllmConfig) -> None:
             f"kv_port in {_FLAG}",
             f"{connector.kv_port} plus a DP rank's index is not a port",
             f"Use one up to {last}, or 0 for any that is free",
+        )
+
+
+def _check_request_ids(connector: KVTransferConfig) -> None:
+    if connector.is_kv_producer and envs.VLLM_DISABLE_REQUEST_ID_RANDOMIZATION:
+        raise ConfigurationError(
+            "VLLM_DISABLE_REQUEST_ID_RANDOMIZATION",
+            "a prefill keeps a request after its reply, and a retry with its id would end it",
+            "Unset it",
         )
 
 

@@ -3,12 +3,12 @@
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, Field, NonNegativeInt, PositiveInt, ValidationError
+from pydantic import BaseModel, Field, NonNegativeInt, PositiveInt, StrictBool
 from vllm import envs
 from vllm.config import KVTransferConfig, VllmConfig
 
 from vllm_ascend_sfa.errors import ConfigurationError
-from vllm_ascend_sfa.settings.classes import unsupported
+from vllm_ascend_sfa.settings.classes import parsed_as, unsupported
 
 CONNECTOR, MODULE = "OffloadingConnector", "vllm_ascend_sfa.transfer.offload"
 # On the device, for each direction. It holds 3 blocks of DeepSeek-V3.2's main cache in bf16.
@@ -24,13 +24,15 @@ class _Keys(BaseModel):
     block_size: PositiveInt | None = None
     blocks_per_chunk: PositiveInt | None = None
     eviction_policy: str = "lru"
+    cache_policy_module_path: str | None = None
+    offload_prompt_only: StrictBool = True
+    self_describing_kv_events: StrictBool = False
     store_threshold: NonNegativeInt = 0
     max_tracker_size: PositiveInt = 1
     access_mode: Literal["read", "write", "readwrite"] | None = None
 
 
-READ_KEYS = f"""{" ".join(_Keys.model_fields)} spec_name cache_policy_module_path
-    offload_prompt_only self_describing_kv_events sync_load_budget_bytes"""
+READ_KEYS = f"{' '.join(_Keys.model_fields)} spec_name sync_load_budget_bytes"
 
 
 def translate_size(config: VllmConfig) -> None:
@@ -58,12 +60,10 @@ def check_keys(keys: Mapping[str, Any], config: VllmConfig) -> None:
         raise unsupported(_option("spec_name"), f"offload with {spec}", "Leave it out")
     if keys.get("canonical_layout"):
         raise unsupported(_option("canonical_layout"), "this layout on the host", "Leave it out")
-    try:
-        parsed = _Keys.model_validate(keys)
-    except ValidationError as error:
-        first = error.errors()[0]
-        option = _option(str(first["loc"][0]))
-        raise ConfigurationError(option, first["msg"].lower(), "Correct it") from None
+    parsed = parsed_as(_Keys, keys, "--kv-transfer-config")
+    if parsed.cache_policy_module_path is None and parsed.eviction_policy not in ("lru", "arc"):
+        cause = f"vLLM has no policy {parsed.eviction_policy!r}"
+        raise ConfigurationError(_option("eviction_policy"), cause, 'Use "lru" or "arc"')
     if isinstance(keys["cpu_bytes_to_use"], str) and not keys["cpu_bytes_to_use"].isdigit():
         cause = "vLLM reads only whole numbers from text"
         raise ConfigurationError(_option("cpu_bytes_to_use"), cause, "Leave out the quotes")

@@ -1,8 +1,9 @@
 """The options of the shared pool: its keys in --kv-transfer-config, and Mooncake's own file."""
 
 import os
+import secrets
 from collections.abc import Mapping
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, Literal
 
 from pydantic import (
     BaseModel,
@@ -11,16 +12,13 @@ from pydantic import (
     NonNegativeInt,
     PositiveFloat,
     PositiveInt,
-    ValidationError,
 )
 from vllm.distributed.mooncake_store import MooncakeStoreConfig, _parse_size
 
 from vllm_ascend_sfa.device import current_device
 from vllm_ascend_sfa.errors import ConfigurationError
-from vllm_ascend_sfa.settings.classes import unsupported
+from vllm_ascend_sfa.settings.classes import parsed_as, unsupported
 from vllm_ascend_sfa.settings.json_files import read_object
-
-Parsed = TypeVar("Parsed", bound=BaseModel)
 
 _PATH = "MOONCAKE_CONFIG_PATH"
 _FLAG = "--kv-transfer-config"
@@ -69,8 +67,13 @@ def check_keys(keys: Mapping[str, Any]) -> list[str]:
     for key in _REFUSED_KEYS.split():
         if keys.get(key):
             raise unsupported(f"{key} in {_FLAG}", "this mode of the pool", "Leave it out")
-    _parse(_Keys, keys, _FLAG)
+    parsed_as(_Keys, keys, _FLAG)
     return [] if keys.get("load_async", True) is True else ["load_async"]
+
+
+def with_own_socket(keys: Mapping[str, Any]) -> dict[str, Any]:
+    """The key names a local socket. Two engines with one name would get each other's hits."""
+    return {**keys, "lookup_rpc_port": secrets.token_hex(4)}
 
 
 def check_file() -> list[str]:
@@ -111,7 +114,7 @@ def _read_file() -> _File:
     except ConfigurationError as error:
         raise ConfigurationError(f"{_PATH} ({path})", error.args[1], remedy) from None
     given |= {key: os.environ[name] for key, name in _VARIABLES.items() if os.getenv(name)}
-    file = _parse(_File, given, path)
+    file = parsed_as(_File, given, path)
     if file.protocol not in (None, protocol := current_device().mooncake_protocol):
         cause = f"this device's caches move over {protocol}, and not {file.protocol!r}"
         raise ConfigurationError(f"protocol in {path}", cause, "Leave it out")
@@ -119,12 +122,3 @@ def _read_file() -> _File:
         if getattr(file, key):
             raise unsupported(f"{key} in {path}", "a pool on disk", "Leave it out")
     return file
-
-
-def _parse(model: type[Parsed], given: Mapping[str, Any], source: str) -> Parsed:
-    try:
-        return model.model_validate(given)
-    except ValidationError as error:
-        first = error.errors()[0]
-        option = f"{first['loc'][0]} in {source}"
-        raise ConfigurationError(option, first["msg"], "Correct it") from None

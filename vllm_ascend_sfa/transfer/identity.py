@@ -1,6 +1,9 @@
 """Everything but the prompt that decides the values in an engine's cache rows.
 
 Where those rows lie is left out: engines of any layout can use each other's.
+
+The pool's keys hold a hash of these facts, so their names, `ModelSpec`'s fields and the way in which
+weights are sampled are part of its stored format.
 """
 
 import hashlib

@@ -14,7 +14,7 @@ from vllm_ascend_sfa.tools.comparison.recording import make_prompts
 @pytest.fixture(scope="module")
 def both(checkpoint, tmp_path_factory):
     graphs = {"compilation_config": {"decode_cudagraph_capture_request_sizes": [2]}}
-    decode = layout(tp=2, dcp=2, interleave=128) | graphs | beside_pool(as_decode(), "kv_both")
+    decode = layout(tp=2, dcp=2, interleave=128) | graphs | beside_pool(as_decode(), role="kv_both")
     with pytest.MonkeyPatch.context() as patch, pool(tmp_path_factory.mktemp("pool"), "32MB"):
         patch.setenv("MC_FORCE_TCP", "1")
         with pair(checkpoint(mtp=True), decode=decode, **mtp(), **INT8_INDEXER) as running:

@@ -10,9 +10,11 @@ from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
 from vllm.distributed.kv_transfer.kv_connector.v1.multi_connector import MultiConnector
 
 from tests.ut.settings.refusal import refused
+from vllm_ascend_sfa.cache.spec import frees_past_blocks
 from vllm_ascend_sfa.device import current_device
 from vllm_ascend_sfa.runner.refused_calls import GUARDS
 from vllm_ascend_sfa.settings import mooncake
+from vllm_ascend_sfa.settings.connectors import ALIASES, connectors_of
 from vllm_ascend_sfa.settings.parsed import settings_of
 
 PAIR, POOL, OFFLOAD = "MooncakeConnectorV1", "AscendStoreConnector", "OffloadingConnector"
@@ -89,6 +91,15 @@ def test_every_other_connector_is_refused_alone_and_as_a_member(configured):
         (connector(OFFLOAD, {"spec_name": "TieringOffloadingSpec"}), "spec_name", "Tiering"),
         (connector(OFFLOAD, {"canonical_layout": True}), "canonical_layout", "this layout"),
         (connector(OFFLOAD, {"cpu_bytes_to_use": "lots"}), "cpu_bytes_to_use", "number"),
+        (connector(OFFLOAD, {"eviction_policy": "LRU"}), "eviction_policy", "no policy"),
+        (connector(OFFLOAD, {"offload_prompt_only": "false"}), "offload_prompt_only", "boolean"),
+        (
+            multi(
+                connector(PAIR, kv_load_failure_policy="fail"),
+                connector(POOL, kv_load_failure_policy="recompute"),
+            ),
+            *("kv_load_failure_policy", "disagree"),
+        ),
         (connector(OFFLOAD, {"block_size": 192}), "block_size", "multiple of 128"),
     ],
 )
@@ -170,3 +181,27 @@ def test_weights_are_not_reloaded_under_a_connector(make_config):
     guard(SimpleNamespace(vllm_config=make_config()), "reload_weights")
     with refused("reload_weights", f"under {OFFLOAD}", "Restart"):
         guard(SimpleNamespace(vllm_config=make_config(kv_offloading_size=1)), "reload_weights")
+
+
+def test_an_outer_port_reaches_the_pair(configured):
+    config = configured(multi(connector(PAIR)) | {"kv_port": 30000})
+    assert connectors_of(config)[PAIR].kv_port == 30000
+
+
+@pytest.mark.parametrize("wrap", [dict, multi])
+def test_engines_with_one_command_do_not_share_the_pools_socket(configured, wrap):
+    options = wrap(connector(POOL, {"lookup_rpc_port": "0"}, engine_id="0"))
+    first, second = (connectors_of(configured(options))[POOL] for _ in range(2))
+    assert first.kv_connector_extra_config != second.kv_connector_extra_config
+
+
+@pytest.mark.parametrize("name", [PAIR, *(each for each in ALIASES if ALIASES[each] == PAIR)])
+def test_a_prefill_keeps_its_blocks_under_every_name(configured, name):
+    assert not frees_past_blocks(configured(multi(connector(name))))
+    assert frees_past_blocks(configured(connector(name, kv_role="kv_consumer")))
+
+
+def test_a_prefill_needs_request_ids_of_its_own(configured, monkeypatch):
+    monkeypatch.setenv("VLLM_DISABLE_REQUEST_ID_RANDOMIZATION", "1")
+    with refused("VLLM_DISABLE_REQUEST_ID_RANDOMIZATION", "a retry", "Unset"):
+        configured(connector(PAIR))

@@ -1,13 +1,19 @@
 """Which engines find each other's blocks in a pool."""
 
-import pytest
+import shutil
 
+import pytest
+import torch
+from safetensors.torch import save_file
+
+from tests.launch import EXAMPLES
 from vllm_ascend_sfa.cache.layouts import ReplicatedLayout, ShardedLayout
 from vllm_ascend_sfa.cache.spec import cache_spec
 from vllm_ascend_sfa.settings.layers import layer_specs
 from vllm_ascend_sfa.transfer.pool.keys import namespace
 from vllm_ascend_sfa.transfer.pool.service import Service
 
+MTP = {"speculative_config": {"method": "mtp", "num_speculative_tokens": 1}}
 DCP2 = {"tensor_parallel_size": 2, "decode_context_parallel_size": 2}
 
 
@@ -19,7 +25,9 @@ def name_of(make_config, checkpoint):
         sizes = config.cache_config.block_size, parallel.decode_context_parallel_size
         sharded, specs = ShardedLayout(*sizes, parallel.cp_kv_cache_interleave_size), {}
         for layer in list(layer_specs(config))[stage]:
-            specs[f"{layer.index}.k"] = cache_spec(layer.indexer_format, ReplicatedLayout(*sizes))
+            if layer.has_indexer:
+                keys = cache_spec(layer.indexer_format, ReplicatedLayout(*sizes))
+                specs[f"{layer.index}.k"] = keys
             specs[f"{layer.index}.main"] = cache_spec(layer.main_format, sharded)
         return namespace(config, [specs])
 
@@ -34,7 +42,7 @@ def test_whatever_changes_a_values_bytes_changes_its_key(name_of, checkpoint):
         {"dtype": "bfloat16"},
         {"kv_cache_dtype": "int8"},
         {"attention_config": {"indexer_kv_dtype": "int8"}},
-        {"speculative_config": {"method": "mtp", "num_speculative_tokens": 1}},
+        MTP,
         {"additional_config": {"max_attention_window": 64}},
         {"block_size": 64},
         DCP2,
@@ -49,9 +57,14 @@ def test_ranks_that_hold_the_same_rows_have_the_same_key(name_of):
     assert name_of(tensor_parallel_size=2, cp_kv_cache_interleave_size=4) == name_of()
 
 
-def test_the_keys_of_format_version_1_stay_as_they_were_released(name_of):
+def test_the_keys_of_format_version_1_stay_as_they_were_released(name_of, tmp_path):
     """If this fails, pools that users have filled would no longer be found."""
-    assert name_of(load_format="dummy", kv_cache_dtype="int8", **DCP2) == "RELEASED"
+    shutil.copy(EXAMPLES / "configs/glm-5/config.json", tmp_path)
+    names = "model.norm.weight", *(f"model.layers.3.mlp.experts.{n}.up_proj.weight" for n in (0, 1))
+    weights = {name: torch.arange(3000.0) + index for index, name in enumerate(names)}
+    save_file(weights, tmp_path / "model.safetensors")
+    options = {"dtype": "bfloat16", "kv_cache_dtype": "int8", **MTP, **DCP2}
+    assert name_of(tmp_path, **options) == "RELEASED"
 
 
 def test_no_batch_overflows_the_tcp_transport():

@@ -14,8 +14,9 @@ from vllm_ascend_sfa.transfer.pair.messages import Done, HandoverError, Release
 from vllm_ascend_sfa.transfer.pair.orders import Load
 from vllm_ascend_sfa.transfer.pair.ticket import Ticket, prompt_hash
 
-# Releases that may wait for an answer at once. A lease whose release is dropped expires.
-_MOST_RELEASES = 256
+# Releases that may wait for an answer at once: from one prefill, and from all. A lease whose release
+# is dropped expires.
+_MOST_RELEASES_OF_ONE, _MOST_RELEASES = 128, 1024
 
 
 @dataclass
@@ -33,7 +34,7 @@ class Decode:
         # The samples of one request have the same ticket, which must outlast the slowest.
         self._users: Counter[Ticket] = Counter()
         self._finished_users: Counter[Ticket] = Counter()
-        self._release_slots = threading.Semaphore(_MOST_RELEASES)
+        self._releases: list[tuple[tuple[str, int], threading.Thread]] = []
 
     def add(self, request: Request) -> None:
         try:
@@ -94,16 +95,24 @@ class Decode:
             return
         del self._users[ticket]
         readers = self._finished_users.pop(ticket)
-        if self._release_slots.acquire(blocking=False):
-            arguments = ticket, None if for_all else readers
-            threading.Thread(target=self._release, args=arguments, daemon=True).start()
-        else:
-            logger.warning("Too many prefills are silent, so a lease is left to expire.")
+        if not self._start_release(ticket, None if for_all else readers):
+            logger.warning("Too many releases are unanswered, so a lease is left to expire.")
+
+    def _start_release(self, ticket: Ticket, readers: int | None) -> bool:
+        self._releases = [each for each in self._releases if each[1].is_alive()]
+        of_this_prefill = sum(address == ticket.address for address, _ in self._releases)
+        if of_this_prefill >= _MOST_RELEASES_OF_ONE or len(self._releases) >= _MOST_RELEASES:
+            return False
+        thread = threading.Thread(target=self._release, args=(ticket, readers), daemon=True)
+        try:
+            thread.start()
+        except RuntimeError:  # the process may have no more threads
+            return False
+        self._releases.append((ticket.address, thread))
+        return True
 
     def _release(self, ticket: Ticket, readers: int | None) -> None:
         try:
             wire.ask(ticket.address, Release(ticket.remote_lease, readers), Done)
         except HandoverError as error:
             logger.warning("A lease on %s, port %d, is left to expire: %s.", *ticket.address, error)
-        finally:
-            self._release_slots.release()

@@ -1,6 +1,5 @@
 """vLLM's MooncakeStoreConnector, for which `runner/shims.py` puts a `PoolRank` in each rank."""
 
-import hashlib
 from copy import copy
 
 from vllm.config import VllmConfig
@@ -20,8 +19,6 @@ class AscendStoreConnector(MooncakeStoreConnector):
         config = copy(vllm_config)
         transfer = config.kv_transfer_config = copy(config.kv_transfer_config)
         transfer.kv_connector_extra_config = transfer.kv_connector_extra_config | {
-            # It names a local socket. Two engines with one name would get each other's hits.
-            "lookup_rpc_port": hashlib.sha256(transfer.engine_id.encode()).hexdigest()[:8],
             "load_async": True,  # otherwise vLLM ends the engine at its first step
             "reuse_pd_transfer_engine": not uses_fabric_memory(),
         }

@@ -1,5 +1,6 @@
 """What a rank's transfer threads take their jobs from, and hand their batches to."""
 
+import threading
 from collections.abc import Callable
 from queue import Queue
 from typing import Any
@@ -41,21 +42,30 @@ class Service(MooncakeStoreService):
     def __init__(self, store: Any, device_index: int) -> None:
         super().__init__(store)
         self.save_queue, self.load_queue = _Jobs(device_index), _Jobs(device_index)
+        # One TCP batch at a time, or a load and a store would overflow a peer's queue together.
+        self._turn = threading.Lock()
 
     def put(
         self, keys: list[str], addrs: Pieces, sizes: Pieces, replicate_config: Any
     ) -> list[int]:
-        return _in_batches(super().put, keys, addrs, sizes, replicate_config)
+        return self._in_batches(super().put, keys, addrs, sizes, replicate_config)
 
     def get(self, keys: list[str], addrs: Pieces, sizes: Pieces) -> list[int]:
-        return _in_batches(super().get, keys, addrs, sizes)
+        return self._in_batches(super().get, keys, addrs, sizes)
 
-
-def _in_batches(
-    move: Callable[..., list[int]], keys: list[str], addrs: Pieces, sizes: Pieces, *more: Any
-) -> list[int]:
-    if current_device().mooncake_protocol != "tcp":
-        return move(keys, addrs, sizes, *more)
-    count = max(MOST_DESCRIPTORS // max(map(len, sizes), default=1), 1)
-    batches = (slice(first, first + count) for first in range(0, len(keys), count))
-    return [code for each in batches for code in move(keys[each], addrs[each], sizes[each], *more)]
+    def _in_batches(
+        self,
+        move: Callable[..., list[int]],
+        keys: list[str],
+        addrs: Pieces,
+        sizes: Pieces,
+        *more: Any,
+    ) -> list[int]:
+        if current_device().mooncake_protocol != "tcp":
+            return move(keys, addrs, sizes, *more)
+        count, codes = max(MOST_DESCRIPTORS // max(map(len, sizes), default=1), 1), []
+        for first in range(0, len(keys), count):
+            batch = slice(first, first + count)
+            with self._turn:
+                codes += move(keys[batch], addrs[batch], sizes[batch], *more)
+        return codes
