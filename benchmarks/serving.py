@@ -2,7 +2,6 @@
 
 import json
 import os
-import socket
 import subprocess
 import sys
 import tempfile
@@ -14,7 +13,12 @@ from pathlib import Path
 sys.path[0] = str(Path(__file__).resolve().parents[1])
 
 from benchmarks import measure
-from vllm_ascend_sfa.tools.processes import LOCAL_ENVIRONMENT, exit_on_termination, process_group
+from vllm_ascend_sfa.tools.processes import (
+    LOCAL_ENVIRONMENT,
+    exit_on_termination,
+    free_port,
+    process_group,
+)
 from vllm_ascend_sfa.tools.tiny_model.model import TinyModel
 
 VLLM, HOST = str(Path(sys.executable).with_name("vllm")), "127.0.0.1"
@@ -25,11 +29,6 @@ QUICK_LOAD = {"random-input-len": 200, "random-output-len": 4, "num-prompts": 4}
 
 def flags(values: dict[str, object]) -> list[str]:
     return [f"--{name}={value}" for name, value in values.items()]
-
-
-def free_port() -> int:
-    with socket.create_server((HOST, 0)) as listener:
-        return listener.getsockname()[1]
 
 
 def is_healthy(port: int) -> bool:

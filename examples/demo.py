@@ -16,7 +16,12 @@ import openai
 
 from vllm_ascend_sfa.discovery import DEVICE_VARIABLE
 from vllm_ascend_sfa.tools.comparison.report import verdict
-from vllm_ascend_sfa.tools.processes import LOCAL_ENVIRONMENT, exit_on_termination, process_group
+from vllm_ascend_sfa.tools.processes import (
+    LOCAL_ENVIRONMENT,
+    exit_on_termination,
+    free_port,
+    process_group,
+)
 from vllm_ascend_sfa.tools.tiny_model.lookup import LINKS, LookupModel, Question, make_questions
 from vllm_ascend_sfa.tools.tiny_model.model import TinyModel
 
@@ -63,7 +68,7 @@ def main() -> int:
     options = parser.parse_args()
     asked, flags = options.port, ENGINE_FLAGS + ([] if options.npu else [SMALL_CACHES])
     try:
-        with socket.create_server(("127.0.0.1", asked)) as probe:
+        with socket.create_server(("127.0.0.1", asked or free_port())) as probe:
             port = probe.getsockname()[1]
     except (OSError, OverflowError):
         print(f"Port {asked} is taken or not allowed. Leave --port out.", file=sys.stderr)

@@ -3,7 +3,6 @@
 import json
 import os
 import re
-import socket
 import sys
 import time
 from contextlib import closing, contextmanager, suppress
@@ -13,7 +12,7 @@ from pathlib import Path
 import psutil
 
 from tests import dry_npu
-from vllm_ascend_sfa.tools.processes import process_group
+from vllm_ascend_sfa.tools.processes import free_port, process_group
 
 ROOT = Path(__file__).parents[1]
 START_SECONDS = 300
@@ -132,9 +131,7 @@ def as_flags(engine_args):
 @contextmanager
 def launch(command, log, environment=None):
     """A server that is starting. `command` ends in the arguments of `vllm serve`."""
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
+    port = free_port()
     command = [*map(str, command), "--host=127.0.0.1", f"--port={port}"]
     with process_group(command, log, environment) as leader:
         yield Server(leader, port, log)

@@ -3,7 +3,6 @@
 import json
 import os
 import re
-import socket
 import subprocess
 import sys
 import time
@@ -20,7 +19,7 @@ from tests.launch import CONFIGS, EXAMPLES, script_arguments
 from tests.servers import quick_start
 from vllm_ascend_sfa.tools.plan.output import as_json, as_text
 from vllm_ascend_sfa.tools.plan.sizing import make_plan
-from vllm_ascend_sfa.tools.processes import process_group
+from vllm_ascend_sfa.tools.processes import free_port, process_group
 
 ROWS_SHARED_WITH_PLAN = ("layout", "main cache", "indexer cache", "bytes per token", "weights")
 ROWS_SHARED_WITH_PLAN += ("capacity", "graph mode", "translated", "ignored", "note")
@@ -69,9 +68,7 @@ def wait_until_ready(client, server, log):
 
 def test_the_four_card_server_parses_reasoning_and_tool_calls(checkpoint, tmp_path):
     engine_args(**layout(tp=2, dp=2))  # skips without four cards
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
+    port = free_port()
     script, log = EXAMPLES / "serve_four_cards.sh", tmp_path / "server.log"
     arguments = [str(checkpoint()), f"--port={port}", "--kv-cache-memory-bytes=20000000"]
     path = {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}

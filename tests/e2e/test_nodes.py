@@ -5,7 +5,6 @@ import multiprocessing
 import psutil
 import pytest
 from vllm import EngineArgs
-from vllm.utils.network_utils import get_open_port
 from vllm.utils.system_utils import get_mp_context
 from vllm.v1.executor.multiproc_executor import MultiprocExecutor
 
@@ -17,6 +16,7 @@ from tests.e2e.engines import (
     layout,
     replays,
 )
+from vllm_ascend_sfa.tools.processes import free_port
 
 
 def _serve_headless(model, args):
@@ -26,7 +26,7 @@ def _serve_headless(model, args):
 
 
 def test_dcp_spans_two_nodes(checkpoint):
-    cluster = {"nnodes": 2, "master_addr": "127.0.0.1", "master_port": get_open_port()}
+    cluster = {"nnodes": 2, "master_addr": "127.0.0.1", "master_port": free_port()}
     shared = layout(tp=2, dcp=2, ep=True) | cluster | {"distributed_executor_backend": "mp"}
     model, second_args = checkpoint(), engine_args(**shared, node_rank=1)
     # A child that is forked beside OpenMP's threads hangs. vLLM's context ends them first.

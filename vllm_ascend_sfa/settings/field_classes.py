@@ -56,7 +56,7 @@ _VLLM: list[SettingClass] = [
         speculative_config diffusion_config structured_outputs_config observability_config
         logging_config compilation_config profiler_config kv_events_config ec_events_config
         ec_manager_config reasoning_config watchdog_config"""),
-    Works("additional_config", "tests/e2e/test_query_split.py"),
+    Works("additional_config", "tests/e2e/test_token_split.py"),
     Works("optimization_level", "tests/ut/settings/test_configure.py::test_graph_mode"),
     Works("performance_mode", _RARE),
     Harmless("num_hash_lookahead_tokens quant_config instance_id", _DERIVED),

@@ -1,7 +1,9 @@
 """Runs an engine's processes so that none outlives its caller."""
 
 import os
+import random
 import signal
+import socket
 import subprocess
 import sys
 import time
@@ -21,6 +23,16 @@ LOCAL_ENVIRONMENT = {
 
 _LEADER_GRACE_SECONDS = 20.0
 _GROUP_GRACE_SECONDS = 2.0
+# Below those that the kernel hands out, and clear of vLLM's and torch's defaults.
+_SERVER_PORTS = range(15_000, 29_000)
+
+
+def free_port() -> int:
+    """For a server that is yet to start. A connection could take the kernel's own pick first."""
+    for port in random.SystemRandom().sample(_SERVER_PORTS, 100):
+        with suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            return port
+    raise OSError("no port is free on 127.0.0.1")
 
 
 @contextmanager

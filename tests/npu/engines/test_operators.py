@@ -48,9 +48,9 @@ def fallbacks(llm):
     return first
 
 
-def kernels(llm):
+def kernels(llm, over_ranks=set.intersection):
     """Those that every rank has launched while serving."""
-    names = set.intersection(*map(set, llm.collective_rpc("launched_kernels")))
+    names = over_ranks(*map(set, llm.collective_rpc("launched_kernels")))
     return {DENSE if name.startswith(DENSE) else name for name in names}  # its version varies
 
 
@@ -102,7 +102,8 @@ def test_bf16_caches_under_dp_ep_and_dcp_with_an_idle_rank(checkpoint):
         assert_matches_transformers(llm, PROMPTS[1:], new_tokens=6)
         assert replays(llm) > 0
         assert fallbacks(llm) == {}
-        assert kernels(llm) >= FLOAT_ATTENTION
+        # One rank's share of the shortest prompt is too small to repay a launch of dense attention.
+        assert kernels(llm) >= FLOAT_ATTENTION - {DENSE} and DENSE in kernels(llm, set.union)
 
 
 def test_int8_rows_are_dispatched_in_graphs_and_sent_unevenly_in_prefills(tmp_path, monkeypatch):
@@ -162,4 +163,5 @@ def test_every_weight_scheme_with_declared_indexer_c8(checkpoint, tmp_path, oper
         quantised = {"linear_w8a8", "linear_w8a8_static", "run_experts_w8a8", "run_experts_w4a8"}
         for report in llm.collective_rpc("operator_report"):
             assert report.keys() >= quantised
+            assert report.pop("copy_blocks") == ["portable", ""]  # only int8 rows need a kernel
             assert {source for source, _ in report.values()} - {"composed"} == {operators}

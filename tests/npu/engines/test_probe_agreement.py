@@ -4,7 +4,6 @@ import multiprocessing
 from functools import partial
 
 from vllm.config import set_current_vllm_config
-from vllm.utils.network_utils import get_open_port
 
 from tests.dry_npu import card
 from tests.vendor.session import STAND_INS
@@ -14,6 +13,7 @@ from vllm_ascend_sfa.ops import selection
 from vllm_ascend_sfa.runner.replacements import register_runner_kernels
 from vllm_ascend_sfa.runner.worker import AscendSFAWorker
 from vllm_ascend_sfa.settings.parsed import settings_of
+from vllm_ascend_sfa.tools.processes import free_port
 
 RANKS, FAULTY = 4, 1
 DCP = {"dtype": "bfloat16", "tensor_parallel_size": 2, "decode_context_parallel_size": 2}
@@ -52,7 +52,7 @@ def numbered(start, rank):
 
 
 def start_ranks(config, start_rank=start_rank, **options):
-    rendezvous = f"tcp://127.0.0.1:{get_open_port()}"
+    rendezvous = f"tcp://127.0.0.1:{free_port()}"
     with multiprocessing.get_context("fork").Pool(RANKS) as pool:
         start = partial(start_rank, config, rendezvous, **options)
         # Unordered, so that an error on one rank is seen while the others wait for it.

@@ -107,7 +107,9 @@ def picks_of(layer, rank, hidden, low_rank_query):
     attention, tokens = layer.self_attn.mla_attn, len(hidden)
     picks = torch.empty(tokens, attention.topk_indices_buffer.shape[1], dtype=torch.int32)
     with rank.running(Step([(tokens, tokens)], TABLE)):
-        attention._pick(hidden, Normed(low_rank_query), Rope.of_position_zero(hidden), picks)
+        (key, weights), rope = attention._indexer_inputs(hidden), Rope.of_position_zero(hidden)
+        attention._store_key(key, rope)
+        attention._pick(weights, Normed(low_rank_query), rope, picks)
     return set(picks[-1].tolist())
 
 

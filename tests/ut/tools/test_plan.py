@@ -220,8 +220,8 @@ def test_the_longest_context_stops_at_the_rope_tables(figures, tiny):
 
 def test_the_card_decides_on_fp8_dtype_and_variables(figures, tiny, monkeypatch):
     assert figures(tiny, *SMALL, "--card", "950", "--kv-cache-dtype", "fp8")["fits"]
-    (note,) = figures(tiny, *SMALL, "--card", "a3", "--dtype", "float32")["notes"]
-    assert "portable" in note and "float32" in note
+    notes = figures(tiny, *SMALL, "--card", "a3", "--dtype", "float32")["notes"]
+    assert notes and all("portable" in note and "float32" in note for note in notes)
     monkeypatch.setenv("TASK_QUEUE_ENABLE", "2")
     assert "TASK_QUEUE_ENABLE" in figures(tiny, "--card", "A3", status=2)["error"]
 

@@ -2,6 +2,7 @@ import os
 import select
 import signal
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -39,3 +40,8 @@ def test_the_users_environment_wins_over_the_defaults(tmp_path, monkeypatch):
     with process_group(["sh", "-c", "echo $GLOO_SOCKET_IFNAME $VLLM_HOST_IP >&2"], log) as shell:
         shell.wait()
     assert log.read_text() == "chosen 127.0.0.1\n"
+
+
+def test_no_connection_can_take_a_free_port_before_its_server_does():
+    least_for_connections, _ = Path("/proc/sys/net/ipv4/ip_local_port_range").read_text().split()
+    assert max(processes.free_port() for _ in range(50)) < max(int(least_for_connections), 32768)
