@@ -6,7 +6,6 @@ Run it with `make demo-pd`, which gives it a network namespace of its own.
 import json
 import os
 import re
-import socket
 import subprocess
 import sys
 import tempfile
@@ -17,7 +16,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from vllm_ascend_sfa.tools.comparison.report import verdict
-from vllm_ascend_sfa.tools.processes import exit_on_termination, process_group
+from vllm_ascend_sfa.tools.processes import exit_on_termination, free_port, process_group
 from vllm_ascend_sfa.tools.tiny_model.lookup import LookupModel, make_questions
 
 HOST = "127.0.0.1"
@@ -102,8 +101,7 @@ def start_servers(scratch: Path, stack: ExitStack) -> list[Server]:
     environment |= {"VLLM_HOST_IP": HOST, "VLLM_API_KEY": ""}
 
     def start(name: str, module: str, *arguments: str) -> Server:
-        with socket.create_server((HOST, 0)) as probe:
-            port = probe.getsockname()[1]
+        port = free_port()
         command = [sys.executable, "-P", "-m", module, *arguments]
         command += [f"--host={HOST}", f"--port={port}"]
         process = stack.enter_context(process_group(command, scratch / f"{name}.log", environment))

@@ -4,7 +4,6 @@ import json
 import os
 import re
 import signal
-import socket
 import sys
 import time
 from contextlib import closing, contextmanager, suppress
@@ -14,7 +13,7 @@ from pathlib import Path
 import psutil
 
 from tests import dry_npu
-from vllm_ascend_sfa.tools.processes import process_group
+from vllm_ascend_sfa.tools.processes import free_port, process_group
 
 ROOT = Path(__file__).parents[1]
 LOOPBACK = "127.0.0.1"
@@ -142,11 +141,6 @@ def as_flags(engine_args):
         elif value is not False:
             flags += [f"--{name}", value if isinstance(value, str) else json.dumps(value)]
     return flags
-
-
-def free_port():
-    with socket.create_server((LOOPBACK, 0)) as probe:
-        return probe.getsockname()[1]
 
 
 @contextmanager

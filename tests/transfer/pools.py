@@ -10,8 +10,8 @@ from pathlib import Path
 import pytest
 
 from tests.e2e.offload import counter
-from tests.servers import LOOPBACK, free_port, wait_for
-from vllm_ascend_sfa.tools.processes import process_group
+from tests.servers import LOOPBACK, wait_for
+from vllm_ascend_sfa.tools.processes import free_port, process_group
 
 POOL = {
     "kv_connector": "AscendStoreConnector",

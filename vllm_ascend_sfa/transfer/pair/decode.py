@@ -14,8 +14,8 @@ from vllm_ascend_sfa.transfer.pair.messages import Done, HandoverError, Release
 from vllm_ascend_sfa.transfer.pair.orders import Load
 from vllm_ascend_sfa.transfer.pair.ticket import Ticket, prompt_hash
 
-# Releases that may wait for an answer at once: from one prefill, and from all. A lease whose release
-# is dropped expires.
+# Releases that may wait for an answer at once: from one prefill, and from all. A lease whose
+# release is dropped expires.
 _MOST_RELEASES_OF_ONE, _MOST_RELEASES = 128, 1024
 
 
