@@ -8,6 +8,7 @@ import pytest
 from vllm import SamplingParams, TokensPrompt
 
 from tests.e2e.engines import ON_CPU, assert_matches_transformers, engine
+from tests.e2e.offload import counter
 from tests.servers import wait_for
 from tests.transfer.pools import empty_the_device, hits_of, pool, with_pool
 from vllm_ascend_sfa.tools.comparison.recording import make_prompts
@@ -83,6 +84,7 @@ def test_a_block_that_is_lost_after_the_lookup_is_recomputed(llm):
     prefill(llm, prompts)
     llm.collective_rpc("lose_the_next_load")
     assert hits(llm, prompts) == 256
+    assert counter("mooncake_store_operation_failed_keys") == 1
 
 
 def test_a_full_pool_loses_blocks_and_no_answer(llm, running):

@@ -81,7 +81,7 @@ def _fingerprint(folder: Path) -> str | None:
 
     That tells fine-tunes and quantisations of one model apart, for a few megabytes of reading.
     """
-    samples = {}
+    samples: dict[str, bytes] = {}
     for path in sorted(folder.glob("[!.]*.safetensors")):
         samples |= _samples(path)
     digest = hashlib.sha256()

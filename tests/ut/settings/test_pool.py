@@ -54,13 +54,13 @@ def test_upstreams_variables_come_before_the_file(write, monkeypatch):
 )
 def test_a_file_that_cannot_work_is_refused(write, keys, named, cause):
     write(keys)
-    with refused(named, cause):
+    with refused(named, cause, ""):
         check_file()
 
 
 def test_a_missing_file_is_refused(write, monkeypatch):
-    with refused("mooncake.json", "not a file"):
+    with refused("mooncake.json", "not a file", "master_server_address"):
         check_file()
     monkeypatch.delenv("MOONCAKE_CONFIG_PATH")
-    with refused("MOONCAKE_CONFIG_PATH", "not set"):
+    with refused("MOONCAKE_CONFIG_PATH", "not set", "master_server_address"):
         check_file()

@@ -64,7 +64,8 @@ def test_the_keys_of_format_version_1_stay_as_they_were_released(name_of, tmp_pa
     weights = {name: torch.arange(3000.0) + index for index, name in enumerate(names)}
     save_file(weights, tmp_path / "model.safetensors")
     options = {"dtype": "bfloat16", "kv_cache_dtype": "int8", **MTP, **DCP2}
-    assert name_of(tmp_path, **options) == "RELEASED"
+    released = "sfa1:glm_moe_dsa:bfloat16+int8:block128:dcp2x1:1f8148f97b09aa3040c5d3153497f339"
+    assert name_of(tmp_path, **options) == released
 
 
 def test_no_batch_overflows_the_tcp_transport():

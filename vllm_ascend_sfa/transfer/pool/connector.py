@@ -18,6 +18,7 @@ class AscendStoreConnector(MooncakeStoreConnector):
     ) -> None:
         config = copy(vllm_config)
         transfer = config.kv_transfer_config = copy(config.kv_transfer_config)
+        assert transfer is not None
         transfer.kv_connector_extra_config = transfer.kv_connector_extra_config | {
             "load_async": True,  # otherwise vLLM ends the engine at its first step
             "reuse_pd_transfer_engine": not uses_fabric_memory(),
