@@ -66,7 +66,9 @@ test-npu-engines: install
 test-npu-unit: install
 	$(NPU_PYTEST) tests/npu/unit
 
+# The dry NPU's first use downloads torch_npu, which it cannot do inside the namespace.
 test-npu-transfer: install
+	$(DRY_NPU) true
 	$(ISOLATED) env $(NPU_PYTEST) -ra tests/npu/transfer
 
 test-e2e: install

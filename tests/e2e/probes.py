@@ -39,7 +39,7 @@ class WorkerProbes(LaunchProbes):
         """All but the null page, which padding attends to."""
         for layer in self.model_runner.cache_layers(CacheLayer):
             for pages in layer.pages():
-                pages[1:].view(torch.uint8).fill_(_POISON)
+                pages[1:].view(torch.int8).fill_(-1)  # an A2 fills uint8 on its AI-CPU
 
     def pending_offloads(self):
         worker = get_kv_transfer_group().connector_worker

@@ -41,6 +41,7 @@ def pipeline(checkpoint):
     options = {
         "additional_config": {"max_attention_window": [0, 140]},
         "block_size": 16,
+        "max_model_len": 384,
         "num_gpu_blocks_override": 90,
         "kv_transfer_config": keys,
     }

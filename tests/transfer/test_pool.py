@@ -6,6 +6,7 @@ import pytest
 
 from tests.e2e.drafts import assert_drafts_match_reference, run_with_drafts
 from tests.e2e.engines import INT8_CACHES, assert_matches_transformers, engine, layout, mtp, replays
+from tests.e2e.offload import counter
 from tests.transfer.pairs import as_decode, as_prefill, pair
 from tests.transfer.pools import beside_pool, empty_the_device, hits_of, pool, with_pool
 from vllm_ascend_sfa.tools.comparison.recording import make_prompts
@@ -75,9 +76,9 @@ def test_a_pair_a_pool_and_offload_work_side_by_side(checkpoint, shared):
         both.forget()
         assert len(shared.keys() - before) == 2 + 4
         assert hits(both.decode) == 256 + 512
-        assert both.counter("kv_offload_load_bytes") == 0
+        assert counter("kv_offload_load_bytes") == 0
 
         # A decode stores nothing in the pool, so these come back from its own host memory.
         own = make_prompts([300], seed=1)
         assert [hits(both.decode, own), hits(both.decode, own)] == [0, 256]
-        assert both.counter("kv_offload_load_bytes") > 0
+        assert counter("kv_offload_load_bytes") > 0

@@ -25,6 +25,7 @@ struct Queue {
 struct Event {
   Clock clock;
   Graph* captured_in;
+  size_t polls = 0;
 };
 
 std::map<Stream, Queue> queues;
@@ -32,6 +33,8 @@ std::map<intptr_t, Event> events;
 std::set<Stream> captured_streams;
 Clock host;
 constexpr size_t kPollsInALoop = 200;
+// An idle engine polls its copies once a step, and each step uploads something.
+constexpr size_t kPollsBetweenSteps = 2000;
 size_t polls_since_work = 0;
 thread_local Stream last_stream;
 thread_local std::shared_ptr<std::string> last_work;
@@ -180,7 +183,7 @@ int aclrtQueryEventStatus(intptr_t handle, int* complete) {
   // What HCCL's watchdog thread learns orders nothing that the program does.
   if (!on_python_thread()) return *complete = 1, 0;
   const Clock& clock = events[handle].clock;
-  if (++polls_since_work > kPollsInALoop) host_has_seen(clock);
+  if (++polls_since_work > kPollsInALoop || ++events[handle].polls > kPollsBetweenSteps) host_has_seen(clock);
   *complete = std::all_of(clock.begin(), clock.end(), [](const auto& each) { return each.second <= host[each.first]; });
   return 0;
 }
