@@ -266,8 +266,8 @@ def test_a_client_hangs_up_in_the_queue_during_the_read_and_during_the_answer(si
 
 def test_a_request_that_the_decode_rejects_ends_its_lease(site):
     with growing(site.prefill, "handover_leases_expired_total", 0):
-        too_long = question(PROMPT, site.ticket(), 300)
-        assert site.decode.request(COMPLETIONS, too_long)[0] == 400
+        too_many_logprobs = question(PROMPT, site.ticket()) | {"logprobs": 500}
+        assert site.decode.request(COMPLETIONS, too_many_logprobs)[0] == 400
         site.forget()
 
 
