@@ -20,6 +20,8 @@ from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 sys.path[0] = str(Path(__file__).resolve().parents[1])
+# The engine computes on one core, and leaves the rest to the copy.
+os.environ["OMP_NUM_THREADS"] = "1"
 
 import numpy as np
 import psutil
@@ -55,21 +57,26 @@ class Case(NamedTuple):
     main: tuple[int, ...]
     indexer: tuple[int, ...]
     dcp: int
+    run: int  # how many blocks lie side by side, on both sides
 
 
 CASES = [
-    Case("bf16", (1024, 128), (256,), 1),
-    Case("int8", (656,), (128, 2), 1),
-    Case("bf16, into one rank of DCP 8", (1024, 128), (256,), 8),
+    Case("bf16, runs of 8 blocks", (1024, 128), (256,), 1, 8),
+    Case("int8, runs of 8 blocks", (656,), (128, 2), 1, 8),
+    Case("int8, every block apart", (656,), (128, 2), 1, 1),
+    Case("bf16, runs of 8 blocks into one rank of DCP 8", (1024, 128), (256,), 8, 8),
 ]
 WHOLE = Placement(BLOCK, 1, BLOCK)
 
 
 class Caches:
-    """One rank's planes in one allocation, with a prompt in scattered blocks."""
+    """One rank's planes in one allocation, with a prompt in scattered runs of blocks."""
 
-    def __init__(self, shapes: dict[str, tuple[int, Placement]], pages: int, seed: int) -> None:
-        self.blocks = (1 + np.random.default_rng(seed).permutation(pages)).tolist()
+    def __init__(
+        self, shapes: dict[str, tuple[int, Placement]], pages: int, run: int, seed: int
+    ) -> None:
+        runs = np.arange(1, pages + 1).reshape(-1, min(run, pages))
+        self.blocks = np.random.default_rng(seed).permutation(runs).ravel().tolist()
         sizes = [(pages + 1) * place.page_rows * width for width, place in shapes.values()]
         self.memory = np.zeros(sum(sizes), np.uint8)
         self.planes, self._rows = {}, {}
@@ -95,9 +102,10 @@ class Caches:
 
 
 def _serve(
-    pipe: Connection, widths: dict[str, int], identity: Any, tokens: int, mark: bool
+    pipe: Connection, widths: dict[str, int], identity: Any, tokens: int, run: int, mark: bool
 ) -> None:
-    caches = Caches({name: (width, WHOLE) for name, width in widths.items()}, tokens // BLOCK, 0)
+    shapes = {name: (width, WHOLE) for name, width in widths.items()}
+    caches = Caches(shapes, tokens // BLOCK, run, 0)
     if mark:
         caches.mark()
     leases, ranks = Leases(3600), [RankMemory(caches.link.session, caches.planes)]
@@ -131,8 +139,9 @@ def reads(case: Case, tokens: int) -> list[Figure]:
     shapes = {f"{layer}:{n}": kind for layer in range(LAYERS) for n, kind in enumerate(kinds)}
     needed = LAYERS * tokens * (sum(case.main) // case.dcp + sum(case.indexer))
 
-    with prefill({name: width for name, (width, _) in shapes.items()}, {}, tokens, True) as pipe:
-        (session, source), caches = pipe.recv(), Caches(shapes, tokens // page, 1)
+    widths = {name: width for name, (width, _) in shapes.items()}
+    with prefill(widths, {}, tokens, case.run, True) as pipe:
+        (session, source), caches = pipe.recv(), Caches(shapes, tokens // page, case.run, 1)
         reader, target = Reader(caches.link, caches.planes, {}, 0, Recorder()), caches.memory
         pipe.send(("request", b"prompt"))
         load = Load("request", pipe.recv(), b"prompt", (caches.blocks,), range(tokens))
@@ -204,7 +213,7 @@ def decoding_meanwhile(tokens: int) -> Figure:
             return bool(answers)
 
         alone, during = [], []
-        with prefill(widths, engine_identity(engine.vllm_config), tokens, False) as pipe:
+        with prefill(widths, engine_identity(engine.vllm_config), tokens, 1, False) as pipe:
             pipe.recv()
             add("short", short, tokens - len(short))
             for number in range(ROUNDS + 1):

@@ -86,3 +86,12 @@ def test_windows_and_an_fp8_draft_from_split_context_to_two_shards(checkpoint):
         assert_matches_transformers(both.decode, [prompts[-1][:258]], prompt_logprobs=False)
         assert both.counter("prefix_cache_hits") == 256
         assert_handed_over(both, 1 + DRAFT_STEPS)
+
+
+def test_blocks_that_are_used_again_still_merge_into_runs(checkpoint):
+    """Each side has four blocks, and a prompt takes them all."""
+    options = {"num_gpu_blocks_override": 5, "max_num_batched_tokens": 512, "max_model_len": 500}
+    with pair(checkpoint(), enforce_eager=True, **options) as both:
+        for prompt in make_prompts([400, 400]):
+            assert_matches_transformers(both, [prompt], prompt_logprobs=False)
+        assert both.counter("handover_descriptors") == 2 * 3 * 3  # prompts, layers and planes

@@ -1,5 +1,6 @@
 """vLLM's connector hooks, passed on to the prefill, the decode and the rank."""
 
+from operator import attrgetter
 from typing import Any, cast
 
 import torch
@@ -12,6 +13,7 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
     KVConnectorTransferResults,
     SupportsHMA,
 )
+from vllm.v1.core.block_pool import BlockPool
 from vllm.v1.core.kv_cache_manager import KVCacheBlocks
 from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.kv_cache_interface import KVCacheConfig
@@ -48,6 +50,13 @@ class MooncakeConnectorV1(KVConnectorBase_V1, SupportsHMA):
             ranks = [cast(RankHandshake, each).memory for each in metadata.values()]
             port = self._kv_transfer_config.kv_port
             self._prefill = Prefill(self._vllm_config, port, ranks, self._recorder)
+
+    def bind_gpu_block_pool(self, gpu_block_pool: BlockPool) -> None:
+        """vLLM reuses a request's blocks from last to first, and only ascending ones merge."""
+        take = gpu_block_pool.get_new_blocks
+        gpu_block_pool.get_new_blocks = lambda num_blocks: sorted(  # type: ignore[method-assign]
+            take(num_blocks), key=attrgetter("block_id")
+        )
 
     def on_new_request(self, request: Request) -> None:
         params = request.kv_transfer_params or {}
