@@ -2,6 +2,7 @@
 
 import logging
 import os
+import re
 import subprocess
 import sys
 import tomllib
@@ -236,7 +237,7 @@ def test_another_pair_is_refused_by_name_where_an_npu_is_sought(
 
 
 def test_the_declared_dependency_is_the_supported_release():
-    (vllm,) = (each for each in requires("vllm-ascend-sfa") if each.startswith("vllm"))
+    (vllm,) = (each for each in requires("vllm-ascend-sfa") if re.match(r"vllm\b[^-]", each))
     assert f">={discovery.VLLM_VERSION}" in vllm
 
 
