@@ -23,11 +23,7 @@ def read_object(path: str | PathLike[str]) -> dict[str, Any]:
     if sum(map(content.count, b",[{")) > _MOST_CONFIG_VALUES:
         raise bad_file(str(path), f"it holds more than {_MOST_CONFIG_VALUES:,} values")
     parsed = _parse(path, content)
-    level: list[Any] = [parsed]
-    for _ in range(_DEEPEST_CONFIG):
-        members = (each.values() if isinstance(each, dict) else each for each in level)
-        level = [each for each in chain.from_iterable(members) if isinstance(each, dict | list)]
-    if level:
+    if any(isinstance(each, dict | list) for each in values_at_depth(parsed, _DEEPEST_CONFIG)):
         raise bad_file(str(path), f"it is nested more than {_DEEPEST_CONFIG} deep")
     return parsed
 
@@ -35,6 +31,16 @@ def read_object(path: str | PathLike[str]) -> dict[str, Any]:
 def read_listing(path: str | PathLike[str]) -> dict[str, Any]:
     """A file with an entry for each tensor."""
     return _parse(path, _read(path, _LARGEST_LISTING_MIB))
+
+
+def values_at_depth(value: object, depth: int) -> list[object]:
+    """Those inside that many containers. It does not recurse, so any nesting is safe."""
+    level = [value]
+    for _ in range(depth):
+        containers = (each for each in level if isinstance(each, dict | list | tuple))
+        members = (each.values() if isinstance(each, dict) else each for each in containers)
+        level = list(chain.from_iterable(members))
+    return level
 
 
 def is_present(path: Path) -> bool:

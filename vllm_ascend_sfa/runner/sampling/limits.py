@@ -3,8 +3,6 @@
 vLLM checks these only in the worker, where the error stops the engine.
 """
 
-from collections.abc import ValuesView
-
 from vllm import envs
 from vllm.exceptions import VLLMValidationError
 from vllm.sampling_params import SamplingParams
@@ -13,6 +11,8 @@ from vllm.v1.worker.gpu.sample.logit_bias import (
     MAX_NUM_LOGIT_BIAS_TOKENS,
     MAX_NUM_STOP_TOKEN_IDS,
 )
+
+from vllm_ascend_sfa.settings.json_files import values_at_depth
 
 # vLLM adds the model's end-of-sequence tokens to the stop tokens after the platform's check.
 _ROOM_FOR_EOS_TOKENS = 16
@@ -62,16 +62,7 @@ def _check_extra_args(extra_args: dict[str, object]) -> None:
         option = "kv_transfer_params"
         raise VLLMValidationError(f"{option} must be an object.", parameter=option)
     for option, value in extra_args.items():
-        level = [value]
-        for _ in range(_DEEPEST_EXTRA_ARGS):
-            groups = (each.values() if isinstance(each, dict) else each for each in level)
-            level = [
-                member
-                for group in groups
-                if isinstance(group, list | tuple | ValuesView)
-                for member in group
-            ]
-        if level:
+        if values_at_depth(value, _DEEPEST_EXTRA_ARGS):
             raise VLLMValidationError(
                 f"{option} is nested more than {_DEEPEST_EXTRA_ARGS} deep.", parameter=option
             )
