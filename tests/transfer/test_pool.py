@@ -63,6 +63,14 @@ def test_a_pipeline_with_windows_finds_only_its_own_blocks(checkpoint):
         assert hits(llm) == 256 + 512
 
 
+def test_split_context_with_windows_stores_every_cache_group(checkpoint):
+    """vLLM's own connector refuses several groups under PCP."""
+    options = {"additional_config": {"max_attention_window": [0, 150]}} | with_pool() | EAGER
+    with engine(checkpoint(), **layout(pcp=2), **options) as llm:
+        assert min(llm.collective_rpc("cache_groups")) > [1]
+        assert [hits(llm), hits(llm)] == [0, 256 + 512]
+
+
 def test_a_pair_a_pool_and_offload_work_side_by_side(checkpoint, shared):
     """The prefill's two ranks hold the same rows, and store each block once between them."""
     windows = {"additional_config": {"max_attention_window": [0, 140]}}
